@@ -1,0 +1,1 @@
+"""Validated training shapes: a catalog, selection, and launch, batch and unshard plans."""

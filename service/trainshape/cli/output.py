@@ -1,0 +1,61 @@
+"""What commands print. Users' text is shown as text: never as markup or escape codes."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+from google.protobuf import json_format
+from google.protobuf.message import Message
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the response as proto3 JSON.")]
+
+_UNWRAPPED = 100_000
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console without markup, which wraps lines only on a terminal."""
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else _UNWRAPPED
+    return Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
+
+
+def plain(value: object) -> str:
+    """`value` with every control character spelled out, so that a terminal can't act on it."""
+    text = str(value)
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def table(*headers: str) -> Table:
+    """An empty table that folds long cells: a name cut short can't be copied."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(headers))
+    for header in headers:
+        result.add_column(header, overflow="fold")
+    return result
+
+
+def print_json(message: Message, *, indent: int | None = 2) -> None:
+    """Print proto3 JSON with the field names of the protos."""
+    text = json_format.MessageToJson(
+        message,
+        preserving_proto_field_name=True,
+        always_print_fields_with_no_presence=True,
+        indent=indent,
+    )
+    print(text, flush=True)
+
+
+@contextmanager
+def progress(activity: str) -> Iterator[None]:
+    """Show a spinner on standard error while the block runs, if that is a terminal."""
+    if sys.stderr.isatty():
+        with console(stderr=True).status(activity):
+            yield
+    else:
+        yield

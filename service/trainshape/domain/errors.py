@@ -1,0 +1,127 @@
+"""Typed errors. The server turns them into statuses, and the client turns those back."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, NamedTuple
+
+_QUOTED_CHARACTERS = 120
+
+
+def quote(text: str) -> str:
+    """A caller's text as it may appear in a message: quoted, escaped and short."""
+    if len(text) > _QUOTED_CHARACTERS:
+        return f"{text[:_QUOTED_CHARACTERS]!r}…"
+    return repr(text)
+
+
+class Violation(NamedTuple):
+    """One wrong field, by its path in the request: `catalog.shapes[3].snapshot.node_count`."""
+
+    field: str
+    description: str
+
+
+class TrainshapeError(Exception):
+    """A refusal. Programs branch on the class or on `reason`, never on the message."""
+
+    code: ClassVar[str] = "UNKNOWN"
+    """The name of the gRPC status code."""
+
+    def __init__(
+        self,
+        reason: str,
+        message: str,
+        metadata: Mapping[str, str] | None = None,
+        violations: Sequence[Violation] = (),
+    ) -> None:
+        super().__init__(reason, message)
+        self.reason = reason
+        self.message = message
+        self.metadata = dict(metadata or {})
+        self.violations = tuple(violations)
+        self.request_id = ""
+        """Set by the client: the id to look for in the server's log."""
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class InvalidArgument(TrainshapeError, ValueError):
+    """The request is wrong, and sending it again will not help."""
+
+    code = "INVALID_ARGUMENT"
+
+
+class NotFound(TrainshapeError):
+    """The named thing does not exist, or the caller may not see it."""
+
+    code = "NOT_FOUND"
+
+
+class NoTrainingConfiguration(NotFound):
+    """No validated shape fits the job. The cause is in the server's log, never in the error."""
+
+    REASON = "NO_TRAINING_CONFIGURATION"
+    MESSAGE = "No training configuration available"
+
+
+class FailedPrecondition(TrainshapeError):
+    """The catalog or the database is not in a state that allows this."""
+
+    code = "FAILED_PRECONDITION"
+
+
+class Aborted(TrainshapeError):
+    """The catalog is not at `expected_revision`. Read it again, then decide again."""
+
+    code = "ABORTED"
+
+
+class Unauthenticated(TrainshapeError):
+    """The token is missing or bad."""
+
+    code = "UNAUTHENTICATED"
+
+
+class PermissionDenied(TrainshapeError):
+    """The caller's role or account does not allow this."""
+
+    code = "PERMISSION_DENIED"
+
+
+class ResourceExhausted(TrainshapeError):
+    """The server has more calls than it can serve, or a message is too large."""
+
+    code = "RESOURCE_EXHAUSTED"
+
+
+class Unavailable(TrainshapeError):
+    """The server or its database can't be reached. A write may or may not have happened."""
+
+    code = "UNAVAILABLE"
+
+
+class DeadlineExceeded(TrainshapeError):
+    """The call ran out of time. A write may or may not have happened."""
+
+    code = "DEADLINE_EXCEEDED"
+
+
+class Internal(TrainshapeError):
+    """A fault of the server's own. Its log has the traceback, under the request id."""
+
+    code = "INTERNAL"
+
+
+class ConstraintViolated(TrainshapeError):
+    """Raised by the client: the server answered with a shape that breaks the request."""
+
+
+def refuse(reason: str, violations: Sequence[Violation]) -> None:
+    """Raise one error for all of `violations`, if there are any."""
+    if not violations:
+        return
+    first = violations[0]
+    message = f"{first.field}: {first.description}"
+    if len(violations) > 1:
+        message = f"{len(violations)} violations; the first is {message}"
+    raise InvalidArgument(reason, message, {"violation_count": str(len(violations))}, violations)
