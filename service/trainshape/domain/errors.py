@@ -1,9 +1,9 @@
 """Typed errors. The server turns them into statuses, and the client turns those back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
-_QUOTED_CHARACTERS = 120
+_QUOTED_CHARACTERS = 200
 
 
 def quote(text: str) -> str:
@@ -18,6 +18,7 @@ class Violation(NamedTuple):
 
     field: str
     description: str
+    reason: str = "INVALID_REQUEST"
 
 
 class TrainshapeError(Exception):
@@ -116,12 +117,12 @@ class ConstraintViolated(TrainshapeError):
     """Raised by the client: the server answered with a shape that breaks the request."""
 
 
-def refuse(reason: str, violations: Sequence[Violation]) -> None:
-    """Raise one error for all of `violations`, if there are any."""
-    if not violations:
+def refuse(violations: Iterable[Violation]) -> None:
+    """Raise one error for all of `violations`, if there are any, under the first one's reason."""
+    found = list(violations)
+    if not found:
         return
-    first = violations[0]
-    message = f"{first.field}: {first.description}"
-    if len(violations) > 1:
-        message = f"{len(violations)} violations; the first is {message}"
-    raise InvalidArgument(reason, message, {"violation_count": str(len(violations))}, violations)
+    first = found[0]
+    count = "1 violation:" if len(found) == 1 else f"{len(found)} violations; the first is"
+    message = f"{count} {first.field}: {first.description}"
+    raise InvalidArgument(first.reason, message, {"violation_count": str(len(found))}, found)

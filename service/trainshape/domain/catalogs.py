@@ -1,0 +1,167 @@
+"""A catalog as a file states it, and the checks that it must pass before it is applied."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from trainshape.domain import names
+from trainshape.domain.accelerators import Accelerator, AcceleratorDirectory, spelling_key
+from trainshape.domain.errors import InvalidArgument, Violation, quote
+from trainshape.domain.models import Model
+from trainshape.domain.snapshots import (
+    Evidence,
+    Snapshot,
+    evidence_violations,
+    snapshot_violations,
+)
+
+MOST_SHAPES = 100_000
+
+
+class CatalogShape(NamedTuple):
+    name: str
+    public: bool | None
+    snapshot: Snapshot
+    evidence: Evidence | None
+
+
+class Catalog(NamedTuple):
+    accelerators: Sequence[Accelerator] = ()
+    models: Sequence[Model] = ()
+    shapes: Sequence[CatalogShape] = ()
+
+
+class Reference:
+    """The accelerators and models that snapshots and jobs are read against."""
+
+    def __init__(self, accelerators: AcceleratorDirectory, models: Mapping[str, Model]) -> None:
+        self.accelerators = accelerators
+        self.models = models
+        self._refusals: dict[str, InvalidArgument] = {}
+
+    def check_snapshot(self, snapshot: Snapshot, path: str) -> tuple[Snapshot, list[Violation]]:
+        """The snapshot with its accelerator made canonical, and everything that is wrong in it."""
+        violations = []
+        spelling = snapshot.accelerator_type
+        # Wording a refusal is slow, and one bad spelling may stand in every row of a file.
+        if spelling.strip() and spelling not in self._refusals:
+            try:
+                snapshot = snapshot._replace(accelerator_type=self.accelerators.canonical(spelling))
+            except InvalidArgument as error:
+                self._refusals[spelling] = error
+        if refusal := self._refusals.get(spelling):
+            violations.append(Violation(f"{path}.accelerator_type", str(refusal), refusal.reason))
+        violations += snapshot_violations(snapshot, self.models.get(snapshot.base_model), path)
+        return snapshot, violations
+
+
+class CheckedCatalog(NamedTuple):
+    catalog: Catalog
+    """With every accelerator type made canonical."""
+    reference: Reference
+    """The accelerators and models once the catalog is applied."""
+    violations: list[Violation]
+    """With paths that start at `catalog.`."""
+
+
+def check_catalog(catalog: Catalog, known: Reference) -> CheckedCatalog:
+    """Check all of `catalog` against itself and against what is `known` already."""
+    known_types = {spelling_key(name): name for name in known.accelerators.by_type}
+    accelerators = [
+        each._replace(
+            accelerator_type=known_types.get(spelling_key(name := each.accelerator_type), name)
+        )
+        for each in catalog.accelerators
+    ]
+    reference = Reference(
+        AcceleratorDirectory(
+            [*known.accelerators.by_type.values(), *accelerators], known.accelerators.ambiguous
+        ),
+        {**known.models, **{model.base_model: model for model in catalog.models}},
+    )
+    violations = [
+        *_duplicates(
+            "accelerators", "accelerator_type", [spelling_key(a[0]) for a in accelerators]
+        ),
+        *_duplicates("models", "base_model", [model.base_model for model in catalog.models]),
+        *_duplicates("shapes", "name", [shape.name for shape in catalog.shapes]),
+        *_accelerator_violations(accelerators, reference.accelerators),
+        *_model_violations(catalog.models, reference.models),
+    ]
+    shapes = []
+    for index, shape in enumerate(catalog.shapes):
+        path = f"catalog.shapes[{index}]"
+        try:
+            names.check_shape(shape.name, "name")
+        except InvalidArgument as error:
+            violations.append(Violation(f"{path}.name", error.message, error.reason))
+        snapshot, found = reference.check_snapshot(shape.snapshot, f"{path}.snapshot")
+        violations += found
+        if shape.evidence is not None:
+            violations += evidence_violations(shape.evidence, f"{path}.evidence")
+        shapes.append(shape._replace(snapshot=snapshot))
+    return CheckedCatalog(Catalog(accelerators, catalog.models, shapes), reference, violations)
+
+
+def _duplicates(collection: str, field: str, keys: Iterable[str]) -> Iterator[Violation]:
+    seen = set()
+    for index, key in enumerate(keys):
+        if key and key in seen:
+            path = f"catalog.{collection}[{index}].{field}"
+            yield Violation(path, f"{quote(key)} is listed twice", "DUPLICATE_ENTRY")
+        seen.add(key)
+
+
+def _accelerator_violations(
+    accelerators: Sequence[Accelerator], directory: AcceleratorDirectory
+) -> Iterator[Violation]:
+    """A canonical type must go on meaning itself, or its stored shapes could not be asked for."""
+    types = {spelling_key(name): name for name in directory.by_type}
+    for index, accelerator in enumerate(accelerators):
+        path = f"catalog.accelerators[{index}]"
+        name = accelerator.accelerator_type
+        key = spelling_key(name)
+        others = sorted(each for each in directory.types_spelled(name) if spelling_key(each) != key)
+        if not name.strip():
+            yield Violation(f"{path}.accelerator_type", "is required", "INVALID_ACCELERATOR")
+        elif others or key in directory.ambiguous:
+            cause = f"is a spelling of {others[0]}" if others else "is an ambiguous spelling"
+            text = f"{quote(name)} {cause}, so it can't name a type"
+            yield Violation(f"{path}.accelerator_type", text, "AMBIGUOUS_ACCELERATOR")
+        if accelerator.memory_gb < 0:
+            yield Violation(f"{path}.memory_gb", "must not be negative", "INVALID_ACCELERATOR")
+        for position, alias in enumerate(accelerator.aliases):
+            field = f"{path}.aliases[{position}]"
+            alias_key = spelling_key(alias)
+            if not alias.strip():
+                yield Violation(field, "must not be empty", "INVALID_ACCELERATOR")
+            elif alias_key != key and alias_key in types:
+                text = f"{quote(alias)} is the name of another type, {types[alias_key]}"
+                yield Violation(field, text, "AMBIGUOUS_ACCELERATOR")
+
+
+def _model_violations(listed: Sequence[Model], models: Mapping[str, Model]) -> Iterator[Violation]:
+    cyclic = _on_a_cycle(models)
+    for index, model in enumerate(listed):
+        path = f"catalog.models[{index}]"
+        if not model.base_model.strip():
+            yield Violation(f"{path}.base_model", "is required", "INVALID_MODEL")
+        for field in ("parameter_count", "num_attention_heads"):
+            if getattr(model, field) < 0:
+                yield Violation(f"{path}.{field}", "must not be negative", "INVALID_MODEL")
+        if model.base_model in cyclic:
+            text = f"{quote(model.base_model)} would be derived from itself: a cycle"
+            yield Violation(f"{path}.derived_from", text, "INVALID_MODEL")
+
+
+def _on_a_cycle(models: Mapping[str, Model]) -> set[str]:
+    cyclic: set[str] = set()
+    visited = {""}
+    for name in models:
+        walk = []
+        while name in models and name not in visited:
+            visited.add(name)
+            walk.append(name)
+            name = models[name].derived_from
+        if name in walk:
+            cyclic.update(walk[walk.index(name) :])
+    return cyclic

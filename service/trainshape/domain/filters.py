@@ -1,0 +1,218 @@
+"""The filter language: the subset of AIP-160 that catalogs need, parsed to a typed tree."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime, timedelta
+from enum import StrEnum
+from typing import NamedTuple, TypeAlias
+
+import lark
+
+from trainshape.domain.accelerators import AcceleratorDirectory
+from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.snapshots import EvidenceKind, TrainerMode
+from trainshape.domain.versions import State
+
+MOST_CHARACTERS = 4096
+MOST_LEVELS = 32
+
+Value: TypeAlias = str | int | float | bool
+
+
+class Comparison(NamedTuple):
+    field: str
+    operator: str
+    value: Value
+
+
+class Junction(NamedTuple):
+    operator: str
+    """`AND` or `OR`."""
+    terms: Sequence["Filter"]
+
+
+Filter: TypeAlias = Comparison | Junction
+"""Free of `NOT`: the parser moves each one into the comparisons below it."""
+
+_GRAMMAR = r"""
+    expression: _term ((AND | OR) _term)*
+    _term: comparison | negation | group
+    negation: NOT _term
+    group: OPEN expression ")"
+    comparison: FIELD OPERATOR (QUOTED | BARE)
+
+    AND.2: /AND(?![\w.])/
+    OR.2: /OR(?![\w.])/
+    NOT.2: /NOT(?![\w.])/
+    OPEN: "("
+    FIELD: /[A-Za-z_][\w.]*/
+    OPERATOR: /!=|<=|>=|=|<|>/
+    QUOTED: /"(\\.|[^"\\])*"/s | /'(\\.|[^'\\])*'/s
+    BARE: /[^\s()"'=<>!]+/
+    %ignore /\s+/
+"""
+_OPPOSITE = {"=": "!=", "!=": "=", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class _Kind(NamedTuple):
+    expected: str
+    read: Callable[[str], Value]
+    ordered: bool = True
+
+
+def _integer(bits: int) -> _Kind:
+    def read(text: str) -> int:
+        if not re.fullmatch("-?[0-9]+", text) or int(text) not in range(-limit, limit):
+            raise ValueError(text)
+        return int(text)
+
+    limit = 2 ** (bits - 1)
+    return _Kind(f"a whole number that fits {bits} bits", read)
+
+
+def _choice(enum: type[StrEnum]) -> _Kind:
+    """Members are declared in the order of their numbers in the API, so either names one."""
+    members = {str(number): member for number, member in enumerate(enum, 1)}
+    members |= {member.value: member for member in enum}
+    return _Kind(f"one of {', '.join(enum)}", lambda text: members[text.upper()].value, False)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(text)
+    return number
+
+
+def _microseconds(text: str) -> int:
+    moment = datetime.fromisoformat(text)
+    if moment.tzinfo is None:
+        raise ValueError(text)
+    return (moment - _EPOCH) // timedelta(microseconds=1)
+
+
+_TEXT = _Kind("text", str)
+_ACCELERATOR = _Kind("an accelerator", str, ordered=False)
+_FLAG = _Kind("true or false", lambda text: {"true": True, "false": False}[text.lower()], False)
+_COUNT = _integer(32)
+
+FIELDS = {
+    "name": _TEXT,
+    "digest": _TEXT,
+    "state": _choice(State),
+    "validated": _FLAG,
+    "latest_validated": _FLAG,
+    "public": _FLAG,
+    "revoke_reason": _TEXT,
+    "create_time": _Kind('a time with its zone, such as "2026-01-31T09:00:00Z"', _microseconds),
+    "evidence.kind": _choice(EvidenceKind),
+    "evidence.uri": _TEXT,
+    "evidence.note": _TEXT,
+    "evidence.tokens_per_second_per_accelerator": _Kind("a finite number", _finite),
+    "snapshot.base_model": _TEXT,
+    "snapshot.model_type": _TEXT,
+    "snapshot.parameter_count": _integer(64),
+    "snapshot.trainer_mode": _choice(TrainerMode),
+    "snapshot.accelerator_type": _ACCELERATOR,
+    "snapshot.node_count": _COUNT,
+    "snapshot.accelerator_count": _COUNT,
+    "snapshot.max_supported_context_length": _COUNT,
+    "snapshot.base_model_weight_precision": _TEXT,
+    "snapshot.trainer_image_tag": _TEXT,
+    "snapshot.deployment_shape_version": _TEXT,
+    "snapshot.deployment_image_tag": _TEXT,
+    "snapshot.trainer_sharding_scheme.tensor_parallelism": _COUNT,
+    "snapshot.trainer_sharding_scheme.pipeline_parallelism": _COUNT,
+    "snapshot.trainer_sharding_scheme.context_parallelism": _COUNT,
+    "snapshot.trainer_sharding_scheme.expert_parallelism": _COUNT,
+    "snapshot.trainer_sharding_scheme.sequence_parallelism": _FLAG,
+}
+
+
+def parse_filter(text: str, accelerators: AcceleratorDirectory) -> Filter | None:
+    """The filter's tree, or None for a blank one. Errors give a position, counted from 0."""
+    if len(text) > MOST_CHARACTERS:
+        raise _invalid(MOST_CHARACTERS, f"the limit is {MOST_CHARACTERS:,} characters")
+    if "\0" in text:
+        raise _invalid(text.index("\0"), "NUL is not allowed")
+    if not text.strip():
+        return None
+    try:
+        tree = _parser().parse(text)
+    except lark.UnexpectedInput as error:
+        ended = isinstance(error, lark.UnexpectedToken) and error.token.type == "$END"
+        position = len(text) if ended else error.pos_in_stream or 0
+        found = "it ends early" if ended else f"unexpected {quote(text[position : position + 20])}"
+        raise _invalid(
+            position, f"{found}; write FIELD=VALUE, and join terms with AND or OR in capitals"
+        ) from None
+    return _read(tree, accelerators, negated=False, level=0)
+
+
+@functools.cache
+def _parser() -> lark.Lark:
+    return lark.Lark(_GRAMMAR, start="expression", parser="lalr")
+
+
+def _read(
+    tree: lark.Tree[lark.Token], accelerators: AcceleratorDirectory, *, negated: bool, level: int
+) -> Filter:
+    tokens = [child for child in tree.children if isinstance(child, lark.Token)]
+    if tree.data == "comparison":
+        field, operator, value = _comparison(tokens, accelerators)
+        return Comparison(field, _OPPOSITE[operator] if negated else operator, value)
+    if tree.data != "expression":
+        level += 1
+        negated ^= tree.data == "negation"
+        if level > MOST_LEVELS:
+            raise _invalid(tokens[0].start_pos, f"the limit is {MOST_LEVELS} levels")
+    for token in tokens:
+        if token != tokens[0]:
+            raise _invalid(token.start_pos, "AND is mixed with OR; add parentheses")
+    terms = [
+        _read(child, accelerators, negated=negated, level=level)
+        for child in tree.children
+        if isinstance(child, lark.Tree)
+    ]
+    if len(terms) == 1:
+        return terms[0]
+    return Junction("AND" if (tokens[0] == "AND") != negated else "OR", terms)
+
+
+def _comparison(tokens: list[lark.Token], accelerators: AcceleratorDirectory) -> Comparison:
+    field, operator, literal = tokens
+    kind = FIELDS.get(field)
+    if kind is None:
+        meant = [name for name in FIELDS if name.endswith(f".{field}")]
+        advice = f"; did you mean {meant[0]}?" if meant else ""
+        raise _invalid(field.start_pos, f"unknown field {quote(str(field))}{advice}")
+    if not kind.ordered and operator not in ("=", "!="):
+        raise _invalid(operator.start_pos, f"{field} has no order; use = or !=")
+    text = _unquote(literal) if literal.type == "QUOTED" else str(literal)
+    if kind is _ACCELERATOR:
+        return Comparison(str(field), str(operator), accelerators.canonical(text))
+    try:
+        return Comparison(str(field), str(operator), kind.read(text))
+    except (KeyError, ValueError, OverflowError):
+        problem = f"{field} takes {kind.expected}, not {quote(text)}"
+        raise _invalid(literal.start_pos, problem) from None
+
+
+def _unquote(literal: lark.Token) -> str:
+    def unescape(escape: re.Match[str]) -> str:
+        if escape[1] not in "\\\"'":
+            position = (literal.start_pos or 0) + 1 + escape.start()
+            raise _invalid(position, "only a quote or a backslash may follow a backslash")
+        return escape[1]
+
+    return re.sub(r"\\(.)", unescape, literal[1:-1], flags=re.DOTALL)
+
+
+def _invalid(position: int | None, problem: str) -> InvalidArgument:
+    return InvalidArgument(
+        "INVALID_FILTER",
+        f"invalid filter at position {position}: {problem}",
+        {"position": str(position)},
+    )

@@ -1,0 +1,175 @@
+"""The life of a shape's versions: drafted, validated, superseded, revoked, restored."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from trainshape.domain import names
+from trainshape.domain.changes import Action, Change, FieldChange, Head, differences
+from trainshape.domain.errors import FailedPrecondition, NotFound, quote
+from trainshape.domain.models import Model
+from trainshape.domain.snapshots import Evidence, Snapshot
+from trainshape.domain.versions import State, Version
+
+PRUNE_REASON = "pruned: left out of the applied catalog"
+
+
+def version_not_found(name: str) -> NotFound:
+    return NotFound("VERSION_NOT_FOUND", f"version {quote(name)} does not exist")
+
+
+def standing_version(versions: Sequence[Version]) -> Version | None:
+    """The version that stands for a shape in a file: its latest validated, else newest draft."""
+    live = [version for version in versions if version.state is not State.REVOKED]
+    return max(live, key=lambda each: (each.latest_validated, each.number), default=None)
+
+
+class Shape:
+    """A working copy of one shape, edited by the write that makes revision `head`."""
+
+    __slots__ = ("_head", "changes", "name", "stored", "versions")
+
+    def __init__(self, name: str, stored: Sequence[Version], head: Head) -> None:
+        """`stored` is every version of the shape, by number; none if the shape is new."""
+        self.name = name
+        self.stored = stored
+        self.versions = list(stored)
+        self.changes: list[Change] = []
+        self._head = head
+
+    @property
+    def latest(self) -> Version | None:
+        return next((version for version in self.versions if version.latest_validated), None)
+
+    def edited(self) -> list[Version]:
+        """The versions that are new, or no longer as they are stored."""
+        kept = set(self.stored)
+        return [version for version in self.versions if version not in kept]
+
+    def find(self, number: int | None) -> Version:
+        """The version of this number, or the latest validated one for None."""
+        if number is None and (latest := self.latest):
+            return latest
+        if number is not None and number <= len(self.versions):
+            return self.versions[number - 1]
+        raise version_not_found(f"{self.name}/versions/{number or 'latest'}")
+
+    def add(self, snapshot: Snapshot, digest: str, model: Model | None) -> Version:
+        """A new draft, or the version that has this snapshot already."""
+        for version in self.versions:
+            if version.digest == digest:
+                return version
+        standing = standing_version(self.versions)
+        number = len(self.versions) + 1
+        version = Version(
+            name=names.version_name(self.name, number),
+            shape=self.name,
+            account=names.account_of(self.name),
+            number=number,
+            digest=digest,
+            create_revision=self._head.revision,
+            create_time=self._head.time,
+            public=any(version.public for version in self.versions),
+            latest_validated=False,
+            validate_revision=0,
+            revoke_reason="",
+            pruned=False,
+            state=State.DRAFT,
+            snapshot=snapshot,
+            evidence=None,
+            **_model_facts(snapshot, model),
+        )
+        self.versions.append(version)
+        self._record(Action.CREATED, version, standing)
+        return version
+
+    def validate(self, number: int | None, evidence: Evidence, *, reinstate: bool) -> Version:
+        version = self.find(number)
+        if version.state is State.REVOKED and not reinstate:
+            raise FailedPrecondition(
+                "VERSION_REVOKED",
+                f"{version.name} was revoked ({quote(version.revoke_reason)}); "
+                "set reinstate to bring it back",
+            )
+        if version.latest_validated:
+            if version.evidence != evidence:
+                fields = differences(version.evidence or Evidence(), evidence, "evidence.")
+                self.changes.append(Change(Action.UPDATED, version.name, fields))
+            return self._update(version, evidence=evidence)
+        superseded = self.latest
+        if superseded:
+            self._update(superseded, latest_validated=False)
+        self._record(Action.VALIDATED, version, superseded)
+        return self._update(
+            version,
+            state=State.VALIDATED,
+            latest_validated=True,
+            validate_revision=self._head.revision,
+            evidence=evidence,
+            revoke_reason="",
+            pruned=False,
+        )
+
+    def revoke(self, numbers: Iterable[int | None], reason: str, *, prune: bool = False) -> None:
+        was_latest = self.latest
+        # Found first, so that `latest` can't come to mean the version that this falls back on.
+        for version in dict.fromkeys([self.find(number) for number in numbers]):
+            # Revoking a pruned version by hand keeps it out when the file comes back.
+            if version.state is not State.REVOKED or (version.pruned and not prune):
+                self._update(
+                    version,
+                    state=State.REVOKED,
+                    latest_validated=False,
+                    revoke_reason=reason,
+                    pruned=prune,
+                )
+                self._record(Action.REVOKED, version)
+        if was_latest and not self.latest and (fallback := self._elect_latest()):
+            self._record(Action.RESTORED, fallback, was_latest)
+
+    def prune(self) -> None:
+        self.revoke(range(1, len(self.versions) + 1), PRUNE_REASON, prune=True)
+
+    def undo_prune(self) -> None:
+        """Put every pruned version back as it was, so that pins on superseded ones work again."""
+        for version in [version for version in self.versions if version.pruned]:
+            state = State.VALIDATED if version.validate_revision else State.DRAFT
+            self._update(version, state=state, revoke_reason="", pruned=False)
+            self._record(Action.RESTORED, version)
+        if not self.latest:
+            self._elect_latest()
+
+    def set_public(self, public: bool) -> None:
+        if self.stored and self.stored[0].public != public:
+            field = FieldChange("public", str(not public).lower(), str(public).lower())
+            self.changes.append(Change(Action.UPDATED, self.name, (field,)))
+        self.versions = [version._replace(public=public) for version in self.versions]
+
+    def follow_model(self, model: Model) -> None:
+        """Take over the facts of a model that was registered or corrected."""
+        for version in list(self.versions):
+            if version.snapshot.base_model == model.base_model:
+                self._update(version, **_model_facts(version.snapshot, model))
+
+    def _elect_latest(self) -> Version | None:
+        validated = [version for version in self.versions if version.state is State.VALIDATED]
+        newest = max(validated, key=lambda version: version.validate_revision, default=None)
+        return self._update(newest, latest_validated=True) if newest else None
+
+    def _update(self, version: Version, **fields: Any) -> Version:
+        self.versions[version.number - 1] = updated = version._replace(**fields)
+        return updated
+
+    def _record(self, action: Action, version: Version, replaces: Version | None = None) -> None:
+        if replaces:
+            fields = differences(replaces.snapshot, version.snapshot, "snapshot.")
+            self.changes.append(Change(action, version.name, fields, replaces.name))
+        else:
+            self.changes.append(Change(action, version.name))
+
+
+def _model_facts(snapshot: Snapshot, model: Model | None) -> dict[str, Any]:
+    known = model or Model(snapshot.base_model)
+    return {
+        "model_type": snapshot.model_type or known.model_type,
+        "parameter_count": snapshot.parameter_count or known.parameter_count,
+    }

@@ -1,0 +1,136 @@
+"""Training configurations, the evidence for them, and the rules that both must keep."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import NamedTuple
+
+from trainshape.domain.errors import Violation, quote
+from trainshape.domain.models import Model
+
+# Ranks are int32.
+_MOST_ACCELERATORS = 2**31 - 1
+
+
+class TrainerMode(StrEnum):
+    POLICY_TRAINER = "POLICY_TRAINER"
+    FORWARD_ONLY = "FORWARD_ONLY"
+    LORA_TRAINER = "LORA_TRAINER"
+
+
+class EvidenceKind(StrEnum):
+    RUN = "RUN"
+    PUBLISHED = "PUBLISHED"
+
+
+class ShardingScheme(NamedTuple):
+    """Degrees as written: 0 means "not stated", and counts as 1."""
+
+    tensor_parallelism: int = 0
+    pipeline_parallelism: int = 0
+    context_parallelism: int = 0
+    expert_parallelism: int = 0
+    sequence_parallelism: bool = False
+
+
+class Snapshot(NamedTuple):
+    base_model: str = ""
+    model_type: str = ""
+    parameter_count: int = 0
+    trainer_mode: TrainerMode | None = None
+    accelerator_type: str = ""
+    node_count: int = 0
+    accelerator_count: int = 0
+    """On each node."""
+    max_supported_context_length: int = 0
+    base_model_weight_precision: str = ""
+    trainer_image_tag: str = ""
+    deployment_shape_version: str = ""
+    deployment_image_tag: str = ""
+    trainer_sharding_scheme: ShardingScheme = ShardingScheme()
+    labels: tuple[tuple[str, str], ...] = ()
+    """Sorted by key."""
+
+    @property
+    def total_accelerators(self) -> int:
+        return self.node_count * self.accelerator_count
+
+
+class Evidence(NamedTuple):
+    kind: EvidenceKind | None = None
+    uri: str = ""
+    note: str = ""
+    tokens_per_second_per_accelerator: float = 0.0
+
+
+def digest_of(snapshot: Snapshot) -> str:
+    """SHA-256 of the stated fields as compact JSON with sorted keys.
+
+    Digests are stored, so this form is fixed. Unstated fields are left out so that a field added
+    later changes no existing digest.
+    """
+    fields = snapshot._asdict()
+    fields["labels"] = dict(snapshot.labels)
+    fields["trainer_sharding_scheme"] = _stated(snapshot.trainer_sharding_scheme._asdict())
+    text = json.dumps(_stated(fields), sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _stated(fields: dict[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value}
+
+
+def snapshot_violations(snapshot: Snapshot, model: Model | None, path: str) -> list[Violation]:
+    """What makes a snapshot impossible to launch. `model` is its model, if that is registered."""
+    problems = list(_field_problems(snapshot))
+    counts = (snapshot.node_count, snapshot.accelerator_count)
+    if min(counts) > 0 and min(snapshot.trainer_sharding_scheme) >= 0:
+        problems += _sharding_problems(snapshot, model)
+    return [Violation(f"{path}.{field}", text, "INVALID_SNAPSHOT") for field, text in problems]
+
+
+def _field_problems(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
+    for field in ("base_model", "trainer_mode", "accelerator_type"):
+        if not (getattr(snapshot, field) or "").strip():
+            yield field, "is required"
+    for field in ("node_count", "accelerator_count", "max_supported_context_length"):
+        if (count := getattr(snapshot, field)) < 1:
+            yield field, f"must be positive, not {count}"
+    if snapshot.parameter_count < 0:
+        yield "parameter_count", f"must not be negative, not {snapshot.parameter_count}"
+    for field, degree in zip(ShardingScheme._fields, snapshot.trainer_sharding_scheme, strict=True):
+        if degree < 0:
+            yield f"trainer_sharding_scheme.{field}", f"must not be negative, not {degree}"
+
+
+def _sharding_problems(snapshot: Snapshot, model: Model | None) -> Iterator[tuple[str, str]]:
+    # Rules that only look plausible are left out, because published shapes break them: pp
+    # dividing the layers, tp dividing the key-value heads, tp·pp·cp·ep dividing the accelerators.
+    tp, pp, cp, ep = (degree or 1 for degree in snapshot.trainer_sharding_scheme[:4])
+    total = snapshot.total_accelerators
+    field = "trainer_sharding_scheme"
+    if total > _MOST_ACCELERATORS:
+        yield "node_count", f"{total} accelerators in all; the limit is {_MOST_ACCELERATORS}"
+    if total % (tp * pp * cp):
+        yield field, f"tp*pp*cp = {tp}*{pp}*{cp} does not divide the {total} accelerators"
+    if ep > 1 and total % (ep * pp):
+        yield field, f"ep*pp = {ep}*{pp} does not divide the {total} accelerators"
+    if model and model.num_attention_heads % tp:
+        heads = f"{model.num_attention_heads} attention heads of {quote(model.base_model)}"
+        yield f"{field}.tensor_parallelism", f"{tp} does not divide the {heads}"
+
+
+def evidence_violations(evidence: Evidence, path: str) -> list[Violation]:
+    problems = []
+    if not evidence.kind:
+        problems.append(("kind", "is required: RUN or PUBLISHED"))
+    if not evidence.uri.strip():
+        problems.append(("uri", "is required: say where the run or the publication can be seen"))
+    throughput = evidence.tokens_per_second_per_accelerator
+    if not 0 <= throughput < math.inf:
+        problems.append(
+            ("tokens_per_second_per_accelerator", f"must be finite and 0 or more, not {throughput}")
+        )
+    return [Violation(f"{path}.{field}", text, "INVALID_EVIDENCE") for field, text in problems]

@@ -1,0 +1,91 @@
+"""The limits that every message keeps, checked by walking its descriptor."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+from trainshape.domain.errors import Violation, quote
+
+MOST_MESSAGE_BYTES = 64 * 2**20
+MOST_CHARACTERS = 1024
+
+# These are indexed, and a PostgreSQL index entry holds about 2,700 bytes.
+_MOST_KEY_BYTES = 2048
+_KEYS = frozenset({"base_model", "derived_from", "model_type", "accelerator_type"})
+# These have parsers with limits of their own.
+_PARSED = frozenset({"filter", "page_token"})
+
+_Check: TypeAlias = Callable[[Any], list[Violation] | None]
+
+
+def limit_violations(message: Message, path: str = "") -> list[Violation]:
+    """Strings that are too long or hold NUL, and enum numbers that name nothing."""
+    violations = []
+    for field, value in message.ListFields():
+        check = _check_for(field)
+        if check and (found := check(value)):
+            violations += _under(path + field.name, found)
+    return violations
+
+
+def _under(path: str, violations: list[Violation]) -> Iterator[Violation]:
+    for field, description, reason in violations:
+        if path.endswith("snapshot") and reason == "INVALID_REQUEST":
+            reason = "INVALID_SNAPSHOT"
+        yield Violation(path + field, description, reason)
+
+
+@functools.cache
+def _check_for(field: FieldDescriptor) -> _Check | None:
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        return _check_labels
+    check = _check_for_item(field)
+    if check is None or not field.is_repeated:
+        return check
+    return lambda items: [
+        violation
+        for index, item in enumerate(items)
+        if (found := check(item))
+        for violation in _under(f"[{index}]", found)
+    ]
+
+
+def _check_for_item(field: FieldDescriptor) -> _Check | None:
+    if field.message_type:
+        return lambda message: limit_violations(message, ".")
+    if enum := field.enum_type:
+        known = ", ".join(value.name for value in list(enum.values)[1:])
+        numbers = frozenset(enum.values_by_number)
+        return lambda number: (
+            None if number in numbers else [Violation("", f"{number} is not one of {known}")]
+        )
+    if field.type == FieldDescriptor.TYPE_STRING and field.name not in _PARSED:
+        return _check_key if field.name in _KEYS else _check_text
+    return None
+
+
+def _check_text(text: str) -> list[Violation] | None:
+    if len(text) > MOST_CHARACTERS:
+        problem = f"has {len(text):,} characters; the limit is {MOST_CHARACTERS:,}"
+        return [Violation("", problem, "LIMIT_EXCEEDED")]
+    if "\0" in text:
+        return [Violation("", "must not contain NUL")]
+    return None
+
+
+def _check_key(text: str) -> list[Violation] | None:
+    if (found := _check_text(text)) or len(text.encode()) <= _MOST_KEY_BYTES:
+        return found
+    return [Violation("", f"is over the limit of {_MOST_KEY_BYTES:,} bytes", "LIMIT_EXCEEDED")]
+
+
+def _check_labels(labels: dict[str, str]) -> list[Violation]:
+    return [
+        violation
+        for key, value in labels.items()
+        if (found := _check_text(key) or _check_text(value))
+        for violation in _under(f"[{quote(key)}]", found)
+    ]
