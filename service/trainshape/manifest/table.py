@@ -1,0 +1,236 @@
+"""A CSV file with one shape in each row."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from google.protobuf.descriptor import FieldDescriptor
+
+from trainshape.data import builtin_accelerators
+from trainshape.domain import names
+from trainshape.domain.accelerators import spelling_key
+from trainshape.domain.errors import quote
+from trainshape.domain.snapshots import Snapshot, digest_of
+from trainshape.manifest.cells import Row, column_key, find_header, plain_number, rows
+from trainshape.manifest.origins import Draft
+from trainshape.manifest.problems import advice, closest
+from trainshape.manifest.scalars import reader_for
+from trainshape.v1 import resources_pb2 as pb
+from trainshape.wire.resources import read_snapshot
+
+_SCHEME = ("snapshot", "trainer_sharding_scheme")
+_LABELS = ("snapshot", "labels")
+_PATHS: dict[str, tuple[str, ...]] = {
+    "name": ("name",),
+    "public": ("public",),
+    **{
+        field.name: ("snapshot", field.name)
+        for field in pb.Snapshot.DESCRIPTOR.fields
+        if not field.message_type
+    },
+    "context_length": ("snapshot", "max_supported_context_length"),
+    "precision": ("snapshot", "base_model_weight_precision"),
+    **{field.name: (*_SCHEME, field.name) for field in pb.ShardingScheme.DESCRIPTOR.fields},
+    **{key: (*_LABELS, key) for key in ("framework", "micro_batch_size", "global_batch_size")},
+    "tokens_per_second_per_gpu": ("evidence", "tokens_per_second_per_accelerator"),
+    "evidence": ("evidence", "note"),
+    "source_url": ("evidence", "uri"),
+}
+_REQUIRED = (
+    "base_model",
+    "trainer_mode",
+    "accelerator_type",
+    "node_count",
+    "accelerator_count",
+    "context_length",
+)
+# Taken as text, these would become a precision, a label, or the evidence that validates a shape.
+_PLACEHOLDERS = frozenset({"-", "\N{EN DASH}", "\N{EM DASH}", "?", "n/a", "na", "nan", "null"})
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?]|#+)")
+_URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:\S.*")
+_MODE_WORDS = {"POLICY_TRAINER": "full", "FORWARD_ONLY": "forward", "LORA_TRAINER": "lora"}
+# 48 bits, so that 100,000 rows with one slug still stay apart.
+_DIGEST_CHARACTERS = 12
+
+
+class _Column(NamedTuple):
+    heading: str
+    path: tuple[str, ...]
+    read: Callable[[str], Any]
+
+
+def read_table(text: str, account: str, draft: Draft) -> None:
+    header_line, delimiter = find_header(text, frozenset(_PATHS))
+    table = None
+    count = 0
+    for row in rows(text, delimiter):
+        if table and row.cells != table.header.cells:
+            count += table.read_row(row)
+        elif not table and row.line >= header_line:
+            table = _Table(row, delimiter, account, draft)
+        elif not table and sum(map(bool, row.cells)) >= len(_REQUIRED):
+            draft.error(row.line, "", f"a row stands above the header on line {header_line}")
+    if not count:
+        draft.error(header_line, "", "has a header but no shapes")
+
+
+class _Table:
+    def __init__(self, header: Row, delimiter: str, account: str, draft: Draft) -> None:
+        self.header = header
+        self._account = account
+        self._draft = draft
+        self._columns: dict[int, _Column] = {}
+        self._headings: dict[str, str] = {}
+        self._missing: list[str] = []
+        self._read_header(delimiter)
+        self._named = {index for index, heading in enumerate(header.cells) if heading}
+        self._width = max(self._named) + 1
+
+    def _read_header(self, delimiter: str) -> None:
+        line, headings = self.header
+        misspelt = set()
+        for index, heading in enumerate(headings):
+            key = column_key(heading)
+            prefix, _, label = heading.partition(".")
+            path = (*_LABELS, label) if prefix.lower() == "labels" and label else _PATHS.get(key)
+            if not heading or heading.startswith("#"):
+                continue
+            if path is None:
+                misspelt.add(_PATHS.get(closest(key, tuple(_PATHS)) or ""))
+                ways_out = "start its heading with # to skip it, or with labels. to keep it"
+                self._draft.error(
+                    line, heading, f"unknown column ({ways_out}); {advice(key, tuple(_PATHS))}"
+                )
+            elif first := self._headings.get(_dotted(path)):
+                self._draft.error(line, heading, f"repeats the column {quote(first)}")
+            else:
+                self._headings[_dotted(path)] = heading
+                self._columns[index] = _Column(heading, path, _cell_reader(path, delimiter))
+        for key in _REQUIRED:
+            if _dotted(_PATHS[key]) not in self._headings:
+                self._missing.append(_dotted(_PATHS[key]))
+                if _PATHS[key] not in misspelt:
+                    self._draft.error(line, key, "this column is missing")
+
+    def read_row(self, row: Row) -> bool:
+        """Read one row, and say whether it was meant as a shape."""
+        line, cells = row
+        if cells[0].startswith("#") and not _SPREADSHEET_ERROR.fullmatch(cells[0]):
+            self._draft.warn(line, "", "is left out, because it starts with #")
+            return False
+        fields: dict[str, Any] = {}
+        unread = list(self._missing)
+        if misfit := self._misfit(cells):
+            self._draft.error(line, "", misfit)
+            unread.append("")
+        else:
+            unread += self._read_cells(row, fields)
+            self._complete(fields, line, unread)
+        self._draft.add("shapes", fields, line, self._spell, {}, unread)
+        return True
+
+    def _misfit(self, cells: list[str]) -> str | None:
+        if len(cells) < self._width or any(cells[len(self.header.cells) :]):
+            return f"the header has {self._width} columns, but this row has {len(cells)}"
+        for index, cell in enumerate(cells):
+            if cell and index not in self._named:
+                return f"{quote(cell)} is in column {index + 1}, which has no heading"
+        return None
+
+    def _read_cells(self, row: Row, fields: dict[str, Any]) -> list[str]:
+        unread = []
+        for index, (heading, path, read) in self._columns.items():
+            if cell := row.cells[index]:
+                parent = fields
+                for key in path[:-1]:
+                    parent = parent.setdefault(key, {})
+                try:
+                    parent[path[-1]] = read(cell)
+                except ValueError as error:
+                    self._draft.error(row.line, heading, str(error))
+                    unread.append(_dotted(path))
+        return unread
+
+    def _complete(self, fields: dict[str, Any], line: int, unread: list[str]) -> None:
+        """Fill in what a row implies: its evidence, its visibility and its name."""
+        published = "uri" in fields.get("evidence", ())
+        if published:
+            fields["evidence"]["kind"] = pb.Evidence.PUBLISHED
+        elif fields.pop("evidence", None) and not unread:
+            self._draft.warn(line, "source_url", "is empty, so this is a draft without evidence")
+        fields.setdefault("public", published)
+        if "name" not in fields:
+            fields["snapshot"] = pb.Snapshot(**fields.get("snapshot", {}))
+            fields["name"] = _shape_id(read_snapshot(fields["snapshot"]))
+            if unread:
+                unread.append(".name")  # rows that differ only in an unread cell are no duplicates
+        if "/" not in fields["name"]:
+            fields["name"] = names.shape_name(self._account, fields["name"])
+
+    def _spell(self, path: str) -> str:
+        return self._headings.get(path) or path.rpartition(".")[2]
+
+
+def _dotted(path: tuple[str, ...]) -> str:
+    """As violations write it."""
+    if path[:2] == _LABELS:
+        return f".snapshot.labels[{quote(path[2])}]"
+    return "." + ".".join(path)
+
+
+def _cell_reader(path: tuple[str, ...], delimiter: str) -> Callable[[str], Any]:
+    is_label = path[:2] == _LABELS
+    if is_label:
+        # A batch size is read as a count, so that 8 and 8.0 give one digest.
+        is_count = path in (_PATHS["micro_batch_size"], _PATHS["global_batch_size"])
+        field = _field(_PATHS["node_count" if is_count else "name"])
+    else:
+        field = _field(path)
+    read = reader_for(field)
+    whole = field.type in (FieldDescriptor.TYPE_INT32, FieldDescriptor.TYPE_INT64)
+
+    @functools.lru_cache(maxsize=256)
+    def read_cell(cell: str) -> Any:
+        if cell.lower() in _PLACEHOLDERS or _SPREADSHEET_ERROR.fullmatch(cell):
+            raise ValueError(f"{quote(cell)} is a placeholder; leave the cell empty if unstated")
+        if path == _PATHS["source_url"] and not _URI.fullmatch(cell):
+            raise ValueError(f"{quote(cell)} is not a URL; leave the cell empty for a draft")
+        if whole or field.type == FieldDescriptor.TYPE_DOUBLE:
+            cell = plain_number(cell, whole=whole, delimiter=delimiter)
+        return str(read(cell)) if is_label else read(cell)
+
+    return read_cell
+
+
+def _field(path: tuple[str, ...]) -> FieldDescriptor:
+    message: Any = pb.CatalogShape.DESCRIPTOR
+    for name in path[:-1]:
+        message = message.fields_by_name[name].message_type
+    field: FieldDescriptor = message.fields_by_name[path[-1]]
+    return field
+
+
+def _shape_id(snapshot: Snapshot) -> str:
+    """Such as `qwen3-8b-lora-8xh100-80gb-4k-0a1b2c3d4e5f`.
+
+    Shapes are stored and pinned under these names, so the form is fixed.
+    """
+    spelling = snapshot.accelerator_type
+    types = builtin_accelerators().types_spelled(spelling)
+    accelerator = min(types) if len(types) == 1 else spelling_key(spelling)
+    digest = digest_of(snapshot._replace(accelerator_type=accelerator))
+    context = snapshot.max_supported_context_length
+    chip = accelerator.partition("_")[2] if len(types) == 1 else accelerator
+    words = (
+        _slug(snapshot.base_model.rpartition("/")[2], 50),
+        _MODE_WORDS.get(snapshot.trainer_mode or "", ""),
+        _slug(f"{snapshot.total_accelerators}x{chip}", 30),
+        _slug(str(context) if context % 1024 else f"{context // 1024}k", 10),
+        digest[:_DIGEST_CHARACTERS],
+    )
+    return "-".join(filter(None, words))
+
+
+def _slug(text: str, length: int) -> str:
+    return re.sub("[^a-z0-9.]+", "-", text.lower())[:length].strip(".-")
