@@ -13,7 +13,6 @@ from trainshape.domain.errors import quote
 _NUMBER = re.compile(r"[-+]?([0-9]{1,40}(\.[0-9]{0,40})?|\.[0-9]{1,40})([eE][-+]?[0-9]{1,3})?")
 _OCTAL = re.compile(r"[-+]?0[0-9]+")
 _POINT_AND_THREE_ZEROS = re.compile(r"[1-9][0-9]{0,2}\.000")
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _FLAGS = {
     **dict.fromkeys(("true", "yes", "y", "on", "1"), True),
     **dict.fromkeys(("false", "no", "n", "off", "0"), False),
@@ -26,13 +25,7 @@ def reader_for(field: FieldDescriptor) -> Callable[[str], Any]:
     return _READERS[field.type]
 
 
-def read_text(text: str) -> str:
-    if not text.isascii() and _SURROGATE.search(text):
-        raise ValueError(f"{quote(text)} holds half of a surrogate pair, which is not Unicode")
-    return text
-
-
-def _read_flag(text: str) -> bool:
+def read_flag(text: str) -> bool:
     flag = _FLAGS.get(text.lower())
     if flag is None:
         raise ValueError(f"{quote(text)} is not true or false")
@@ -75,8 +68,8 @@ def _enum_reader(enum: EnumDescriptor) -> Callable[[str], int]:
 
 
 _READERS: dict[int, Callable[[str], Any]] = {
-    FieldDescriptor.TYPE_STRING: read_text,
-    FieldDescriptor.TYPE_BOOL: _read_flag,
+    FieldDescriptor.TYPE_STRING: str,
+    FieldDescriptor.TYPE_BOOL: read_flag,
     FieldDescriptor.TYPE_INT32: _whole_reader(32),
     FieldDescriptor.TYPE_INT64: _whole_reader(64),
     FieldDescriptor.TYPE_DOUBLE: lambda text: float(_read_number(text)),

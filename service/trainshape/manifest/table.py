@@ -116,7 +116,8 @@ class _Table:
     def read_row(self, row: Row) -> bool:
         """Read one row, and say whether it was meant as a shape."""
         line, cells = row
-        if cells[0].startswith("#") and not _SPREADSHEET_ERROR.fullmatch(cells[0]):
+        first = cells[0] if 0 in self._columns else ""
+        if first.startswith("#") and not _SPREADSHEET_ERROR.fullmatch(first):
             self._draft.warn(line, "", "is left out, because it starts with #")
             return False
         fields: dict[str, Any] = {}

@@ -1,0 +1,162 @@
+"""Files and folders to one catalog."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from trainshape.domain import names
+from trainshape.domain.catalogs import Reference, check_catalog
+from trainshape.domain.errors import InvalidArgument, Violation
+from trainshape.manifest.documents import DocumentReader
+from trainshape.manifest.origins import Draft
+from trainshape.manifest.problems import InvalidFiles, Problem, Unreadable
+from trainshape.manifest.starter import STARTER_ACCOUNT
+from trainshape.manifest.table import read_table
+from trainshape.manifest.trees import parse_json, parse_yaml
+from trainshape.wire.limits import MOST_MESSAGE_BYTES, limit_violations
+from trainshape.wire.resources import read_catalog
+
+# Indented JSON takes up to four times the room of the message.
+_MOST_FILE_CHARACTERS = 4 * MOST_MESSAGE_BYTES
+_TABLES = (".csv", ".tsv")
+_SUFFIXES = (".yaml", ".yml", ".json", *_TABLES)
+_COMPANIONS = (".md", ".schema.json")
+
+
+class Manifest:
+    """A catalog, and where in its files each part was written."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self.catalog = draft.catalog
+        self.files = draft.files
+        self.warnings = draft.warnings
+
+    def locate(self, violation: Violation) -> Problem:
+        """The file, line and field of a violation at a path such as `catalog.shapes[3].name`."""
+        return self._draft.place(violation)
+
+    def check(self, known: Reference) -> list[Problem]:
+        """Everything for which a server with `known` accelerators and models would refuse it."""
+        if (size := self.catalog.ByteSize()) > MOST_MESSAGE_BYTES:
+            limit = f"the catalog takes {size:,} bytes; the limit is {MOST_MESSAGE_BYTES:,}"
+            return [Problem("", 0, "", limit, "LIMIT_EXCEEDED")]
+        violations = [
+            *limit_violations(self.catalog, "catalog."),
+            *check_catalog(read_catalog(self.catalog), known).violations,
+        ]
+        first_places = self._first_places(violations)
+        return [
+            self.locate(
+                each._replace(description=each.description + first_places.get(each.field, ""))
+            )
+            for each in violations
+            if not self._draft.is_echo(each)
+        ]
+
+    def _first_places(self, violations: list[Violation]) -> dict[str, str]:
+        """For each repeated shape or model, words that say where it first stands."""
+        if all(violation.reason != "DUPLICATE_ENTRY" for violation in violations):
+            return {}
+        places = {}
+        for collection, key in (("shapes", "name"), ("models", "base_model")):
+            firsts: dict[str, str] = {}
+            for index, entry in enumerate(getattr(self.catalog, collection)):
+                path = f"catalog.{collection}[{index}].{key}"
+                first = firsts.setdefault(getattr(entry, key), path)
+                if first != path and getattr(entry, key):
+                    places[path] = f"; it is first at {self.locate(Violation(first, '')).place}"
+        return places
+
+
+def load(
+    paths: Iterable[str | os.PathLike[str]],
+    account: str = STARTER_ACCOUNT,
+    *,
+    known: Reference | None = None,
+) -> Manifest:
+    """Read files and folders into one catalog, or raise `InvalidFiles` with every error in them.
+
+    `account` owns the CSV rows that name no account. With `known`, the errors also hold all that
+    `Manifest.check` finds, so that a misspelt key doesn't hide a broken rule.
+    """
+    names.check_account(account, "account")
+    draft = Draft()
+    for file in _distinct_files([Path(path) for path in paths], draft):
+        draft.files.append(str(file))
+        try:
+            _read_file(file, account, draft)
+        except Unreadable as error:
+            draft.errors.append(Problem(str(file), error.line, "", error.description, error.reason))
+            if error.reason == "LIMIT_EXCEEDED":
+                raise InvalidFiles(draft.errors, draft.warnings) from None
+    manifest = Manifest(draft)
+    if known:
+        draft.errors += manifest.check(known)
+    if draft.errors:
+        raise InvalidFiles(draft.errors, draft.warnings)
+    return manifest
+
+
+def _distinct_files(paths: list[Path], draft: Draft) -> Iterable[Path]:
+    if not paths:
+        raise InvalidArgument("INVALID_FILE", "no catalog file was given")
+    files: dict[str, Path] = {}
+    for path in paths:
+        found = list(_files_under(path, set(), draft)) if path.is_dir() else [path]
+        if not found:
+            draft.errors.append(Problem(str(path), 0, "", f"holds no {', '.join(_SUFFIXES)} file"))
+        for file in found:
+            files.setdefault(os.path.realpath(file), file)
+    return files.values()
+
+
+def _files_under(folder: Path, visited: set[Path], draft: Draft) -> Iterator[Path]:
+    # Path.rglob passes over linked and unreadable folders, whose shapes a prune would revoke.
+    if folder.resolve() in visited:
+        return
+    visited.add(folder.resolve())
+    try:
+        for path in sorted(folder.iterdir()):
+            name = path.name.lower()
+            if name.startswith(".") or name.endswith(_COMPANIONS):
+                continue
+            if path.is_dir():
+                yield from _files_under(path, visited, draft)
+            elif name.endswith(_SUFFIXES) or not path.exists():
+                yield path
+            else:
+                cause = f"is left out: its name ends in none of {', '.join(_SUFFIXES)}"
+                draft.warnings.append(Problem(str(path), 0, "", cause, ""))
+    except OSError as error:
+        draft.errors.append(Problem(str(folder), 0, "", f"can't be read: {error.strerror}"))
+
+
+def _read_file(path: Path, account: str, draft: Draft) -> None:
+    text = _read_text(path)
+    suffix = path.suffix.lower()
+    if suffix in _TABLES:
+        read_table(text, account, draft)
+        return
+    reader = DocumentReader(draft)
+    (parse_json if suffix == ".json" else parse_yaml)(text, reader)
+    if not reader.states_anything:
+        raise Unreadable(
+            0, "lists no accelerators, models or shapes; if that is meant, say shapes: []"
+        )
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MOST_FILE_CHARACTERS + 1)
+    except OSError as error:
+        raise Unreadable(0, f"can't be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise Unreadable(0, "is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > _MOST_FILE_CHARACTERS:
+        limit = f"is over the limit of {_MOST_FILE_CHARACTERS:,} characters"
+        raise Unreadable(0, limit, "LIMIT_EXCEEDED")
+    if not text or text.isspace():
+        raise Unreadable(0, "is empty")
+    return text

@@ -1,0 +1,115 @@
+"""A tree to the fields of a message, led by the message's descriptor."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+
+from trainshape.domain.errors import quote
+from trainshape.manifest.origins import Draft
+from trainshape.manifest.problems import advice, closest
+from trainshape.manifest.scalars import reader_for
+from trainshape.manifest.trees import Node
+
+
+class EntryReader:
+    """Reads one accelerator, model or shape. It reports what it can't read, and goes on."""
+
+    def __init__(self, draft: Draft, spell: Callable[[str], str]) -> None:
+        self._draft = draft
+        self._spell = spell
+        self._lines: dict[str, int] = {}
+        self._unread: list[str] = []
+
+    def add(self, collection: str, fields: dict[str, Any] | None, line: int) -> None:
+        self._draft.add(collection, fields or {}, line, self._spell, self._lines, self._unread)
+
+    def refuse(self, node: Node, path: str, description: str) -> None:
+        self._draft.error(node.line, self._spell(path), description)
+        self._unread.append(path)
+
+    def message(self, node: Node, path: str, descriptor: Descriptor) -> dict[str, Any] | None:
+        if not isinstance(node.value, dict):
+            self.refuse(node, path, expected("a mapping", node))
+            return None
+        known = _fields_of(descriptor)
+        fields: dict[str, Any] = {}
+        for key, child in node.value.items():
+            if key not in known:
+                self._unknown(child, path, key, descriptor)
+                continue
+            name, read = known[key]
+            inner = f"{path}.{name}"
+            if name in fields:
+                self.refuse(child, inner, f"is repeated; it is first on line {self._lines[inner]}")
+                continue
+            self._lines[inner] = child.line
+            fields[name] = None if child.value is None else read(self, child, inner)
+        return fields
+
+    def scalar(self, node: Node, path: str, read: Callable[[str], Any]) -> Any:
+        if not isinstance(node.value, str):
+            self.refuse(node, path, expected("a single value", node))
+            return None
+        try:
+            return read(node.value)
+        except ValueError as error:
+            self.refuse(node, path, str(error))
+            return None
+
+    def texts(self, node: Node, path: str) -> list[str] | None:
+        if not isinstance(node.value, list):
+            self.refuse(node, path, expected("a list", node))
+            return None
+        return [self._text(item, f"{path}[{index}]") for index, item in enumerate(node.value)]
+
+    def labels(self, node: Node, path: str) -> dict[str, str] | None:
+        if not isinstance(node.value, dict):
+            self.refuse(node, path, expected("a mapping", node))
+            return None
+        return {key: self._text(item, f"{path}[{quote(key)}]") for key, item in node.value.items()}
+
+    def _text(self, node: Node, path: str) -> str:
+        self._lines[path] = node.line
+        return self.scalar(node, path, str) or ""
+
+    def _unknown(self, node: Node, path: str, key: str, descriptor: Descriptor) -> None:
+        known = tuple(descriptor.fields_by_name)
+        self.refuse(node, f"{path}.{key}", f"unknown key; {advice(key, known)}")
+        if meant := closest(key, known):
+            self._unread.append(f"{path}.{meant}")
+
+
+def expected(what: str, node: Node) -> str:
+    if isinstance(node.value, str):
+        return f"must be {what}, not {quote(node.value)}"
+    if node.value is None:
+        return f"must be {what}, but has no value"
+    return f"must be {what}, not {'a list' if isinstance(node.value, list) else 'a mapping'}"
+
+
+class _Field(NamedTuple):
+    name: str
+    read: Callable[[EntryReader, Node, str], Any]
+
+
+@functools.cache
+def _fields_of(descriptor: Descriptor) -> dict[str, _Field]:
+    """By both of the names that proto3 JSON allows."""
+    return {
+        key: _Field(field.name, _reading(field))
+        for field in descriptor.fields
+        for key in (field.name, field.json_name)
+    }
+
+
+def _reading(field: FieldDescriptor) -> Callable[[EntryReader, Node, str], Any]:
+    if (inner := field.message_type) is not None:
+        if inner.GetOptions().map_entry:
+            return EntryReader.labels
+        return lambda reader, node, path: reader.message(node, path, inner)
+    if field.is_repeated:
+        return EntryReader.texts
+    read = reader_for(field)
+    return lambda reader, node, path: reader.scalar(node, path, read)
