@@ -1,0 +1,104 @@
+"""Resolving a hostfile, beside DeepSpeed's own parser."""
+
+import tracemalloc
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from benchmarks.report import Section, Target, cpu_seconds
+from trainshape.domain.errors import InvalidArgument
+from trainshape.slots import resolve_slots
+
+_LEAST_SPEEDUP = {64: 1.0, 1_024: 1.0, 16_384: 2.0}
+_GROWTH = (1_600, 16_000)
+_HOSTS_A_SAMPLE = 32_000
+_ROUNDS = 9
+_HUGE_RANGE = "n[1-9999][1-9999] slots=8"
+
+
+def run() -> Section:
+    import deepspeed
+    from deepspeed.launcher import runner
+
+    rows, targets = [], []
+    for hosts, bound in _LEAST_SPEEDUP.items():
+        ours, theirs = partial(_ours, *_job(hosts)), partial(_theirs, runner, *_job(hosts))
+        if [(name, list(slots)) for name, slots in ours().items()] != list(theirs().items()):
+            raise AssertionError(f"trainshape and DeepSpeed disagree at {hosts} hosts")
+        our_time, their_time = _seconds_a_call((ours, hosts), (theirs, hosts))
+        memory = (f"{_peak_bytes(work) / 1024:,.0f}" for work in (ours, theirs))
+        rows.append((f"{hosts:,}", f"{our_time * 1e3:.2f}", f"{their_time * 1e3:.2f}", *memory))
+        what = f"DeepSpeed's time ÷ ours, {hosts:,} hosts"
+        targets.append(Target(what, their_time / our_time, at_least=bound))
+
+    few, many = (partial(_ours, *_job(hosts)) for hosts in _GROWTH)
+    few_time, many_time = _seconds_a_call(*zip((few, many), _GROWTH, strict=True))
+    growth = f"{_GROWTH[1]:,} hosts ÷ {_GROWTH[0]:,} hosts"
+    targets += [
+        Target(f"time, {growth}", many_time / few_time, at_most=12),
+        Target(f"memory, {growth}", _peak_bytes(many) / _peak_bytes(few), at_most=12),
+        Target(
+            "memory to refuse `n[1-9999][1-9999]` ÷ memory for 1,024 hosts",
+            _peak_bytes(_refuse_huge_range) / _peak_bytes(partial(_ours, *_job(1_024))),
+            at_most=0.1,
+        ),
+    ]
+    return Section(
+        "Slots",
+        "Each side parses a hostfile with one `slots=8` line a host, then excludes every second "
+        "host by name; the two answers are checked to be equal. trainshape runs `resolve_slots`. "
+        f"DeepSpeed {deepspeed.__version__} runs `_parse_hostfile` and "
+        "`parse_inclusion_exclusion`. Neither reads a file or encodes `world_info`. Times are the "
+        f"least CPU time of {_ROUNDS} alternating rounds; memory is tracemalloc's peak.",
+        ("hosts", "trainshape, ms", "DeepSpeed, ms", "trainshape, KiB", "DeepSpeed, KiB"),
+        rows,
+        targets,
+    )
+
+
+def _job(hosts: int) -> tuple[str, str]:
+    names = [f"worker-{index:05}" for index in range(hosts)]
+    return "".join(f"{name} slots=8\n" for name in names), "@".join(names[::2])
+
+
+def _ours(hostfile: str, exclude: str) -> Any:
+    return resolve_slots(hostfile, exclude=exclude).hosts
+
+
+def _theirs(runner: Any, hostfile: str, exclude: str) -> Any:
+    pool = runner._parse_hostfile(hostfile.splitlines())
+    return runner.parse_inclusion_exclusion(pool, "", exclude)
+
+
+def _refuse_huge_range() -> None:
+    try:
+        resolve_slots(_HUGE_RANGE)
+    except InvalidArgument as error:
+        if error.reason == "LIMIT_EXCEEDED":
+            return
+    raise AssertionError(f"{_HUGE_RANGE} was not refused as too large")
+
+
+def _seconds_a_call(*jobs: tuple[Callable[[], object], int]) -> list[float]:
+    """Time (work, hosts) pairs in turns, so that a busy moment costs each of them alike."""
+
+    def sample(work: Callable[[], object], hosts: int) -> float:
+        calls = max(1, _HOSTS_A_SAMPLE // hosts)
+
+        def repeat() -> None:
+            for _ in range(calls):
+                work()
+
+        return cpu_seconds(repeat, repeats=1) / calls
+
+    rounds = [[sample(*job) for job in jobs] for _ in range(_ROUNDS)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def _peak_bytes(work: Callable[[], object]) -> int:
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

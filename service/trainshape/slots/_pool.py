@@ -1,0 +1,101 @@
+"""Reads a pool, from a hostfile or a list, into each host's slot count."""
+
+import re
+from collections.abc import Iterable
+
+from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.slots._syntax import (
+    MOST_HOSTS,
+    MOST_SLOTS,
+    MOST_SLOTS_ON_A_HOST,
+    at,
+    check_hostname,
+    expand,
+    number,
+    too_many_hosts,
+)
+
+# A comment stops at a CR. In a file whose lines end in CR alone, it would hide every later host.
+_LINE_END = r"[ \t]*+(?:#[^\r\n]*+)?\r?$"
+_HOST_LINE = re.compile(rf"^(?!{_LINE_END})[ \t]*+([^ \t:#\r\n]*+)(.*)", re.MULTILINE)
+_OPTION = r"[ \t]++(slots|max[-_]slots)[ \t]*+=[ \t]*+([0-9]++)"
+_COUNTS = re.compile(rf"(?::([0-9]++)|{_OPTION}(?:{_OPTION})?){_LINE_END}")
+
+
+class _Pool:
+    """Hosts as they are read. Each is refused as it comes, so an error names the first offender."""
+
+    def __init__(self, reason: str) -> None:
+        self.slot_counts: dict[str, int] = {}
+        self._reason = reason
+        self._lowered: set[str] = set()
+        self._slots = 0
+
+    def add(self, name: str, count: int) -> None:
+        if count < 1:
+            problem = f"host {quote(name)} needs at least 1 slot, not {count}"
+            raise InvalidArgument(self._reason, problem)
+        if count > MOST_SLOTS_ON_A_HOST:
+            problem = f"host {quote(name)} is over the limit of {MOST_SLOTS_ON_A_HOST:,} slots"
+            raise InvalidArgument("LIMIT_EXCEEDED", problem)
+        lowered = name.lower()
+        if lowered in self._lowered:
+            case = "" if name in self.slot_counts else " (hostnames ignore case)"
+            raise InvalidArgument(self._reason, f"host {quote(name)} is listed twice{case}")
+        self._slots += count
+        if self._slots > MOST_SLOTS:
+            raise InvalidArgument("LIMIT_EXCEEDED", f"more than the limit of {MOST_SLOTS:,} slots")
+        self._lowered.add(lowered)
+        self.slot_counts[name] = count
+
+
+def read_pool(hosts: Iterable[tuple[str, int]]) -> dict[str, int]:
+    pool = _Pool("INVALID_POOL")
+    for index, (name, count) in enumerate(hosts):
+        try:
+            if index == MOST_HOSTS:
+                raise too_many_hosts()
+            check_hostname(name, "INVALID_POOL")
+            pool.add(name, count)
+        except InvalidArgument as error:
+            raise at(f"pool[{index}]", error) from None
+    return pool.slot_counts
+
+
+def read_hostfile(text: str) -> dict[str, int]:
+    text = text.removeprefix("\ufeff")
+    pool = _Pool("INVALID_HOSTFILE")
+    previous, count = None, 0
+    for match in _HOST_LINE.finditer(text):
+        hosts, rest = match.groups()
+        try:
+            if rest != previous:  # most lines end as the one before does
+                previous, count = rest, _slot_count(hosts, rest)
+            for name in expand(hosts, MOST_HOSTS - len(pool.slot_counts), "INVALID_HOSTFILE"):
+                pool.add(name, count)
+        except InvalidArgument as error:
+            line = str(text.count("\n", 0, match.start()) + 1)
+            raise at(f"hostfile line {line}", error, line=line) from None
+    if not pool.slot_counts:
+        raise InvalidArgument("INVALID_POOL", "the hostfile lists no hosts")
+    return pool.slot_counts
+
+
+def _slot_count(hosts: str, rest: str) -> int:
+    match = _COUNTS.match(rest)
+    if not match:
+        line = (hosts + rest).removesuffix("\r")
+        cause = "; lines must end in LF or CRLF" if "\r" in line else ""
+        problem = f"expected 'HOST slots=N' or 'HOST:N', not {quote(line)}{cause}"
+        raise InvalidArgument("INVALID_HOSTFILE", problem)
+    after_colon, first, first_value, second, second_value = match.groups()
+    if not second:
+        return number(after_colon or first_value)
+    if (first == "slots") == (second == "slots"):
+        raise InvalidArgument("INVALID_HOSTFILE", f"{second} is given twice")
+    slots, most = number(first_value), number(second_value)
+    if second == "slots":
+        slots, most = most, slots
+    if most < slots:
+        raise InvalidArgument("INVALID_HOSTFILE", f"max_slots={most} is below slots={slots}")
+    return slots

@@ -1,0 +1,101 @@
+"""From a pool and its filters to the slots that are left."""
+
+import base64
+import itertools
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from trainshape.domain.errors import InvalidArgument
+from trainshape.slots._filters import apply_filter, apply_mask
+from trainshape.slots._pool import read_hostfile, read_pool
+
+
+@dataclass(frozen=True)
+class ResolvedSlots:
+    """The slots that a job may use."""
+
+    hosts: Mapping[str, tuple[int, ...]]
+    """In the pool's order. Slots ascend, unless a mask gave their order."""
+
+    @property
+    def world_size(self) -> int:
+        """How many slots there are in all."""
+        return sum(map(len, self.hosts.values()))
+
+    @property
+    def world_info(self) -> str:
+        """The hosts as DeepSpeed's `--world_info` takes them."""
+        return base64.urlsafe_b64encode(json.dumps(dict(self.hosts)).encode()).decode()
+
+
+def resolve_slots(
+    hostfile: str = "",
+    *,
+    pool: Mapping[str, int] | Iterable[tuple[str, int]] = (),
+    include: str = "",
+    exclude: str = "",
+    visible_devices: str | None = None,
+    num_nodes: int = 0,
+    num_gpus: int = 0,
+) -> ResolvedSlots:
+    """Filter a pool, then keep its first `num_nodes` hosts and their first `num_gpus` slots.
+
+    The pool is either the text of a `hostfile` or, in `pool`, each host's slot count. Empty and 0
+    mean "not given", except that an empty `visible_devices` is a mask that hides everything.
+    Any mistake raises `InvalidArgument`, a `ValueError` with a `reason`.
+
+    >>> resolve_slots("gpu[1-2] slots=4", exclude="gpu2:0-1").hosts
+    {'gpu1': (0, 1, 2, 3), 'gpu2': (2, 3)}
+    """
+    slot_counts = _read(hostfile, pool.items() if isinstance(pool, Mapping) else pool)
+
+    filters = {"include": include or None, "exclude": exclude or None}
+    filters["visible_devices"] = visible_devices
+    given = [field for field, text in filters.items() if text is not None]
+    if len(given) > 1:
+        raise InvalidArgument("CONFLICTING_FILTERS", f"give only one of {' and '.join(given)}")
+    for field, count in (("num_nodes", num_nodes), ("num_gpus", num_gpus)):
+        if count < 0:
+            raise InvalidArgument("INVALID_FILTER", f"{field} must not be negative, not {count}")
+
+    if visible_devices is not None:
+        hosts = apply_mask(slot_counts, visible_devices)
+    elif given:
+        hosts = apply_filter(slot_counts, given[0], include or exclude)
+    else:
+        every = {count: tuple(range(count)) for count in set(slot_counts.values())}
+        hosts = {name: every[count] for name, count in slot_counts.items()}
+    if not hosts:
+        raise InvalidArgument("EMPTY_SELECTION", "exclude leaves no slot of the pool")
+
+    if num_nodes:
+        hosts = _first_hosts(hosts, num_nodes)
+    if num_gpus:
+        hosts = _first_slots(hosts, num_gpus)
+    return ResolvedSlots(hosts)
+
+
+def _read(hostfile: str, pool: Iterable[tuple[str, int]]) -> dict[str, int]:
+    if hostfile:
+        if next(iter(pool), None) is not None:
+            raise InvalidArgument("INVALID_POOL", "give a hostfile or a pool, not both")
+        return read_hostfile(hostfile)
+    if slot_counts := read_pool(pool):
+        return slot_counts
+    raise InvalidArgument("INVALID_POOL", "no hosts: give a hostfile or a pool that lists some")
+
+
+def _first_hosts(hosts: dict[str, tuple[int, ...]], count: int) -> dict[str, tuple[int, ...]]:
+    if len(hosts) < count:
+        message = f"num_nodes is {count:,}, but the pool has only {len(hosts):,} left"
+        raise InvalidArgument("NOT_ENOUGH_SLOTS", message)
+    return dict(itertools.islice(hosts.items(), count))
+
+
+def _first_slots(hosts: dict[str, tuple[int, ...]], count: int) -> dict[str, tuple[int, ...]]:
+    for name, slots in hosts.items():
+        if len(slots) < count:
+            message = f"num_gpus is {count:,}, but host '{name}' has only {len(slots):,} left"
+            raise InvalidArgument("NOT_ENOUGH_SLOTS", message, {"hostname": name})
+    return {name: slots[:count] for name, slots in hosts.items()}
