@@ -1,0 +1,78 @@
+"""Which shapes a set of hosts can run."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from trainshape.domain.accelerators import AcceleratorDirectory
+from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.jobs import Job
+from trainshape.domain.snapshots import Snapshot
+from trainshape.domain.versions import Version
+from trainshape.slots import ResolvedSlots
+
+_Candidate = TypeVar("_Candidate")
+
+# ROCm reads CUDA_VISIBLE_DEVICES too. On any other vendor's devices the mask would choose nothing.
+_VENDORS = ("NVIDIA", "AMD")
+
+
+def check_accelerator(job: Job, accelerators: AcceleratorDirectory) -> None:
+    """Refuse a job that doesn't name the one kind of GPU that its hosts have."""
+    if not job.accelerator_type:
+        problem = "job.accelerator_type is required: it states what the hosts have"
+    elif job.alternative_accelerator_types:
+        problem = "job.alternative_accelerator_types must be empty: the hosts have one type"
+    else:
+        accelerator = accelerators.by_type[accelerators.canonical(job.accelerator_type)]
+        if accelerator.vendor.upper() in _VENDORS:
+            return
+        problem = (
+            f"launches are planned for {' and '.join(_VENDORS)} only, and the vendor of "
+            f"{quote(accelerator.accelerator_type)} is {quote(accelerator.vendor)}"
+        )
+    raise InvalidArgument("INVALID_LAUNCH", problem)
+
+
+def fitting(
+    candidates: Sequence[_Candidate],
+    slots: ResolvedSlots,
+    version_of: Callable[[_Candidate], Version],
+) -> list[_Candidate]:
+    """The candidates that fit, in their order. If there are some and none fits, this raises."""
+    widths = sorted(map(len, slots.hosts.values()), reverse=True)
+
+    def fits(snapshot: Snapshot) -> bool:
+        nodes = snapshot.node_count
+        return nodes <= len(widths) and widths[nodes - 1] >= snapshot.accelerator_count
+
+    kept = [each for each in candidates if fits(version_of(each).snapshot)]
+    if candidates and not kept:
+        smallest = min(map(version_of, candidates), key=lambda v: v.snapshot.total_accelerators)
+        raise InvalidArgument(
+            "NOT_ENOUGH_SLOTS",
+            f"no shape for this job fits the hosts: the smallest, {smallest.name}, "
+            f"{_shortfall(smallest.snapshot, slots)}",
+            {"smallest_version": smallest.name},
+        )
+    return kept
+
+
+def take(snapshot: Snapshot, slots: ResolvedSlots) -> ResolvedSlots:
+    """The first hosts that have enough slots for a node of the shape, with their first slots."""
+    hosts = _wide_enough(snapshot, slots)[: snapshot.node_count]
+    if len(hosts) < snapshot.node_count:
+        raise InvalidArgument("NOT_ENOUGH_SLOTS", f"the shape {_shortfall(snapshot, slots)}")
+    return ResolvedSlots({name: slots.hosts[name][: snapshot.accelerator_count] for name in hosts})
+
+
+def _wide_enough(snapshot: Snapshot, slots: ResolvedSlots) -> list[str]:
+    return [name for name, kept in slots.hosts.items() if len(kept) >= snapshot.accelerator_count]
+
+
+def _shortfall(snapshot: Snapshot, slots: ResolvedSlots) -> str:
+    nodes, width = snapshot.node_count, snapshot.accelerator_count
+    found = len(_wide_enough(snapshot, slots))
+    return (
+        f"needs {nodes:,} host{'s' * (nodes > 1)} with {width:,} slot{'s' * (width > 1)}, "
+        f"and {found:,} {'has' if found == 1 else 'have'} that many"
+    )
