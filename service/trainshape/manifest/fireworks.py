@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from trainshape.domain.errors import quote
 from trainshape.manifest.messages import EntryReader, expected
 from trainshape.manifest.origins import Draft
-from trainshape.manifest.scalars import read_flag
+from trainshape.manifest.scalars import read_count, read_flag
 from trainshape.manifest.trees import Node
 from trainshape.v1 import resources_pb2 as pb
 
@@ -67,12 +67,13 @@ class Listing:
         """Refuse a part of a listing: with `prune`, the shapes on other pages would be revoked."""
         keys = _by_json_name(root)
         way_out = "put the versions of every page in one list, and remove this key"
-        token, total = keys.get("nextPageToken"), keys.get("totalSize")
+        token, size = keys.get("nextPageToken"), keys.get("totalSize", Node("0", line))
+        total = EntryReader(self._draft, str).scalar(size, "totalSize", read_count)
         if token and token.value:
             self._draft.error(token.line, "nextPageToken", f"more pages follow; {way_out}")
-        elif total and total.value not in (None, "0", str(self._count)):
-            cause = f"is {quote(str(total.value))}, but the list holds {self._count}"
-            self._draft.error(total.line, "totalSize", f"{cause}; {way_out}")
+        elif total and total > self._count:
+            cause = f"is {total}, but the list holds {self._count}"
+            self._draft.error(size.line, "totalSize", f"{cause}; {way_out}")
         if not self._taken:
             self._draft.error(line, VERSIONS_KEYS[0], "no version has latestValidated: true")
             return

@@ -59,7 +59,7 @@ def _enum_reader(enum: EnumDescriptor) -> Callable[[str], int]:
     known = ", ".join(each.name for each in enum.values if each.number)
 
     def read(text: str) -> int:
-        number = numbers.get(text.upper().replace(" ", "_").replace("-", "_"))
+        number = numbers.get(text.strip().upper().replace(" ", "_").replace("-", "_"))
         if number is None:
             raise ValueError(f"{quote(text)} is not one of {known}")
         return number
@@ -67,10 +67,11 @@ def _enum_reader(enum: EnumDescriptor) -> Callable[[str], int]:
     return read
 
 
+read_count = _whole_reader(32)
 _READERS: dict[int, Callable[[str], Any]] = {
     FieldDescriptor.TYPE_STRING: str,
     FieldDescriptor.TYPE_BOOL: read_flag,
-    FieldDescriptor.TYPE_INT32: _whole_reader(32),
+    FieldDescriptor.TYPE_INT32: read_count,
     FieldDescriptor.TYPE_INT64: _whole_reader(64),
     FieldDescriptor.TYPE_DOUBLE: lambda text: float(_read_number(text)),
 }

@@ -14,7 +14,7 @@ from trainshape.domain.errors import quote
 from trainshape.domain.snapshots import Snapshot, digest_of
 from trainshape.manifest.cells import Row, column_key, find_header, plain_number, rows
 from trainshape.manifest.origins import Draft
-from trainshape.manifest.problems import advice, closest
+from trainshape.manifest.problems import closest
 from trainshape.manifest.scalars import reader_for
 from trainshape.v1 import resources_pb2 as pb
 from trainshape.wire.resources import read_snapshot
@@ -97,11 +97,11 @@ class _Table:
             if not heading or heading.startswith("#"):
                 continue
             if path is None:
-                misspelt.add(_PATHS.get(closest(key, tuple(_PATHS)) or ""))
-                ways_out = "start its heading with # to skip it, or with labels. to keep it"
-                self._draft.error(
-                    line, heading, f"unknown column ({ways_out}); {advice(key, tuple(_PATHS))}"
-                )
+                meant = closest(key, tuple(_PATHS))
+                misspelt.add(_PATHS.get(meant or ""))
+                ways_out = "start a heading with # to skip it, or with labels. to keep it"
+                hint = f"did you mean {meant}? Otherwise {ways_out}" if meant else ways_out
+                self._draft.error(line, heading, f"unknown column; {hint}")
             elif first := self._headings.get(_dotted(path)):
                 self._draft.error(line, heading, f"repeats the column {quote(first)}")
             else:

@@ -22,7 +22,7 @@ _MOST_ALIASED = 2**27
 # Lists this near the top hold a file's entries: `shapes`, or `catalog.shapes`.
 _ENTRY_LEVELS = 3
 
-_YAML_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_YAML_LOADER: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _YAML_SPECIAL = frozenset({"<<", "", "~", "null", "Null", "NULL"})
 # Stands for a bare `<<` key. No file can hold this text, so a quoted "<<" stays an ordinary key.
 _MERGE = "\ud800"
@@ -158,8 +158,8 @@ class _Builder:
 
 def parse_yaml(text: str, listener: Listener) -> None:
     builder = _Builder(listener, len(text))
-    events: Iterator[Any] = yaml.parse(text, _YAML_LOADER)
     try:
+        events: Iterator[Any] = iter(_YAML_LOADER(text).get_event, None)
         for event in events:
             line = event.start_mark.line + 1
             if (tag := getattr(event, "tag", None)) and tag not in _YAML_TAGS:

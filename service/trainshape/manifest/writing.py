@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from trainshape.v1 import resources_pb2 as pb
 
 # Text that YAML 1.1 and 1.2 both read as itself, without quotes.
-_PLAIN = re.compile(r"[A-Za-z](?:[A-Za-z0-9_./@+=?&%#~-]|:(?=[^ ])| (?=[A-Za-z0-9]))*")
+_PLAIN = re.compile(r"[A-Za-z](?:[A-Za-z0-9_./@+=?&%#~-]++|:(?=[^ ])| (?=[A-Za-z0-9]))*")
 _KEYWORDS = frozenset({"null", "true", "false", "yes", "no", "on", "off", "y", "n"})
 # YAML looks no further than 1,024 bytes for the colon after a key.
 _LONGEST_SIMPLE_KEY = 200
@@ -27,38 +27,46 @@ def dump(catalog: pb.Catalog) -> str:
     return "".join(parts) or "shapes: []\n"
 
 
-def _lines(message: Message) -> Iterator[str]:
+def _lines(message: Message) -> list[str]:
+    lines = []
     for field, value in message.ListFields():
-        if field.message_type is None and not field.is_repeated:
-            yield f"{field.name}: {_scalar(field, value)}"
-            continue
-        if field.message_type is None:
-            inner = [f"- {_text(item)}" for item in value]
+        name, write = _writer_for(field)
+        written = write(value)
+        if isinstance(written, str):
+            lines.append(f"{name}: {written}")
         else:
-            inner = list(_label_lines(value) if field.is_repeated else _lines(value))
-        yield f"{field.name}:" if inner else f"{field.name}: {{}}"
-        for line in inner:
-            yield f"  {line}"
+            lines.append(f"{name}:" if written else f"{name}: {{}}")
+            lines += [f"  {line}" for line in written]
+    return lines
 
 
-def _label_lines(labels: dict[str, str]) -> Iterator[str]:
+@functools.cache
+def _writer_for(field: FieldDescriptor) -> tuple[str, Callable[[Any], str | list[str]]]:
+    """The field's name, and what writes its value: as one word, or as the lines under the name."""
+    if field.message_type:
+        return field.name, _label_lines if field.is_repeated else _lines
+    if field.is_repeated:
+        return field.name, lambda items: [f"- {_text(item)}" for item in items]
+    if field.enum_type:
+        names = {value.number: value.name for value in field.enum_type.values}
+        return field.name, lambda number: names.get(number, str(number))
+    return field.name, _SCALARS.get(field.type, str)
+
+
+def _label_lines(labels: dict[str, str]) -> list[str]:
+    lines = []
     for key in sorted(labels):
         written = _text(key)
         if len(written) > _LONGEST_SIMPLE_KEY:
-            yield f"? {written}"
+            lines.append(f"? {written}")
             written = ""
-        yield f"{written}: {_text(labels[key])}"
+        lines.append(f"{written}: {_text(labels[key])}")
+    return lines
 
 
-def _scalar(field: FieldDescriptor, value: Any) -> str:
-    if isinstance(value, str):
-        return _text(value)
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    if field.enum_type and value in field.enum_type.values_by_number:
-        return field.enum_type.values_by_number[value].name
+def _double(number: float) -> str:
     # To YAML 1.1, 1e+16 is text and 1.0e+16 is a number.
-    return repr(value) if "." in repr(value) else repr(value).replace("e", ".0e")
+    return repr(number) if "." in repr(number) else repr(number).replace("e", ".0e")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -69,3 +77,10 @@ def _text(text: str) -> str:
     if not escaped.isprintable():
         escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in escaped)
     return f'"{escaped}"'
+
+
+_SCALARS: dict[int, Callable[[Any], str]] = {
+    FieldDescriptor.TYPE_STRING: _text,
+    FieldDescriptor.TYPE_BOOL: lambda flag: "true" if flag else "false",
+    FieldDescriptor.TYPE_DOUBLE: _double,
+}

@@ -1,0 +1,26 @@
+from pathlib import Path
+
+import pytest
+
+from trainshape.data import builtin_accelerators
+from trainshape.domain.catalogs import Reference
+from trainshape.manifest import InvalidFiles, load
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples/catalog.yaml"
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def offline():
+    return Reference(builtin_accelerators(), {})
+
+
+def checked(*paths):
+    return load(paths, known=offline())
+
+
+def errors(*paths):
+    """The lines of the error that these files are refused with."""
+    with pytest.raises(InvalidFiles) as refusal:
+        checked(*paths)
+    return str(refusal.value).splitlines()[1:]
