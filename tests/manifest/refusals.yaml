@@ -156,6 +156,10 @@
     - "c.csv:2: the header has 8 columns, but this row has 6"
     - "c.csv:3: the header has 8 columns, but this row has 9"
     - "c.csv:4: 'x' is in column 7, which has no heading"
+- case: an unquoted decimal comma pushes an empty cell off the end
+  file: c.csv
+  text: "HEADER,tokens_per_second_per_gpu,framework\nROW,2425,75,\n"
+  errors: ["c.csv:2: the header has 8 columns, but this row has 9"]
 - case: a header sorted in among the rows
   file: c.csv
   text: "ROW\nHEADER\nROW\n"

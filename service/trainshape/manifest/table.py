@@ -132,7 +132,8 @@ class _Table:
         return True
 
     def _misfit(self, cells: list[str]) -> str | None:
-        if len(cells) < self._width or any(cells[len(self.header.cells) :]):
+        # Even an empty cell too many: an unquoted comma may have moved the others along.
+        if not self._width <= len(cells) <= len(self.header.cells):
             return f"the header has {self._width} columns, but this row has {len(cells)}"
         for index, cell in enumerate(cells):
             if cell and index not in self._named:
