@@ -1,0 +1,18 @@
+"""Groups samples of different lengths into micro-batches under a token budget.
+
+`plan_batches` plans a whole data set. `TextBatchingQueue` batches a stream.
+"""
+
+from trainshape.batching.options import Strategy
+from trainshape.batching.plan import Batch, BatchPlan
+from trainshape.batching.planner import plan_batches
+from trainshape.batching.streaming import DynamicBatchSizeBuffer, TextBatchingQueue
+
+__all__ = [
+    "Batch",
+    "BatchPlan",
+    "DynamicBatchSizeBuffer",
+    "Strategy",
+    "TextBatchingQueue",
+    "plan_batches",
+]

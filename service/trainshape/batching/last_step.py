@@ -1,0 +1,43 @@
+"""Splits batches until the last step has one for every rank."""
+
+from collections import deque
+
+import numpy as np
+
+from trainshape.batching.arrays import Groups, Lengths, running_total
+from trainshape.domain.errors import InvalidArgument
+
+
+def fill_last_step(groups: Groups, lengths: Lengths, ranks: int) -> Groups:
+    """Halve the last batches by tokens, latest first, then their halves, until none is missing.
+
+    Earlier steps are touched only if the last has too few samples. A split moves batches to later
+    steps, never to earlier ones, so those of a warm-up stay within their budgets.
+    """
+    samples, offsets = groups
+    count = len(offsets) - 1
+    missing = -count % ranks
+    if not missing:
+        return groups
+    if len(samples) < count + missing:
+        raise InvalidArgument(
+            "NOT_ENOUGH_SAMPLES",
+            f"{ranks} ranks need {count + missing} batches to end on a whole step, but the samples "
+            f"number only {len(samples)}; add or drop samples, raise the budget or use fewer ranks",
+        )
+    cuts_before = offsets - np.arange(count + 1)  # a batch of n samples can be cut n - 1 times
+    latest_start = int(np.searchsorted(cuts_before, cuts_before[-1] - missing, side="right")) - 1
+    tail = offsets[min(latest_start, count - count % ranks) :]
+    base = int(tail[0])
+    tokens_before = running_total(lengths[samples[base:]])
+    divisible = np.flatnonzero(np.diff(tail) > 1)[::-1]
+    pieces = deque((int(tail[batch]) - base, int(tail[batch + 1]) - base) for batch in divisible)
+    cuts: list[int] = []
+    while len(cuts) < missing:
+        start, end = pieces.popleft()
+        if end - start > 1:
+            middle = (tokens_before[start] + tokens_before[end]) // 2
+            cut = min(int(tokens_before.searchsorted(middle)), end - 1)
+            cuts.append(base + cut)
+            pieces += (cut, end), (start, cut)
+    return Groups(samples, np.sort(np.concatenate([offsets, cuts])))

@@ -1,0 +1,88 @@
+"""The rules written as plainly as possible, and the cases that every way in must pass."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+_CASES = [
+    json.loads(line)
+    for line in Path(__file__).with_name("cases.jsonl").read_text(encoding="utf-8").splitlines()
+]
+every_case = pytest.mark.parametrize("case", _CASES, ids=[case["name"] for case in _CASES])
+
+
+def budget_at(request, batch):
+    full, steps = request["token_budget"], request.get("warmup_steps", 0)
+    step = batch // (request.get("data_parallel_size") or 1)
+    initial = request.get("warmup_initial_tokens") or min(200, full)
+    return initial + (full - initial) * step // steps if step < steps else full
+
+
+def queue_batches(request):
+    """The queue's batches, before any is split to fill the last step."""
+    lengths, waiting, batches = request["sample_lengths"], [], []
+
+    def take():
+        batch, room = [], budget_at(request, len(batches))
+        for sample in list(waiting):
+            if not batch or lengths[sample] <= room:
+                batch.append(sample)
+                waiting.remove(sample)
+                room -= lengths[sample]
+        batches.append(batch)
+
+    for sample in range(len(lengths)):
+        waiting.append(sample)
+        while (
+            len(waiting) >= (request.get("buffer_size") or 500)
+            and sum(lengths[held] for held in waiting) >= request["token_budget"]
+        ):
+            take()
+    while waiting:
+        take()
+    return batches
+
+
+def best_fit_loads(lengths, budget):
+    """The tokens in each batch that best-fit decreasing makes."""
+    loads = []
+    for length in sorted(lengths, reverse=True):
+        if fitting := [load for load in loads if load + length <= budget]:
+            loads[loads.index(max(fitting))] += length
+        else:
+            loads.append(length)
+    return loads
+
+
+def check_promises(request, batches, efficiency):
+    lengths, ranks = request["sample_lengths"], request.get("data_parallel_size") or 1
+    held = sorted(sample for batch in batches for sample in batch.samples)
+    assert held == list(range(len(lengths))), "each sample once"
+    assert len(batches) % ranks == 0, "a batch for every rank"
+    filled = offered = 0
+    for number, batch in enumerate(batches):
+        budget = budget_at(request, number)
+        assert batch.samples, "no empty batch"
+        assert (batch.step, batch.rank) == divmod(number, ranks)
+        assert batch.tokens == sum(lengths[sample] for sample in batch.samples)
+        assert batch.tokens <= budget or len(batch.samples) == 1, "within the budget"
+        assert batch.oversize == (batch.tokens > request["token_budget"])
+        filled += min(batch.tokens, budget)
+        offered += budget
+    assert efficiency == pytest.approx(filled / offered if offered else 0)
+
+
+def check_case(case, plan):
+    """`plan` takes a request's fields, and returns the batches and the efficiency."""
+    if "error" in case:
+        with pytest.raises(ValueError, match=case["error"].get("message_contains")) as raised:
+            plan(case["request"])
+        assert raised.value.reason == case["error"]["reason"]
+        return
+    batches, efficiency = plan(case["request"])
+    check_promises(case["request"], batches, efficiency)
+    if "batches" in case:
+        assert [list(batch.samples) for batch in batches] == case["batches"]
+    else:
+        assert len(batches) <= case["max_batches"]
