@@ -1,9 +1,11 @@
 """Who is calling, and what that lets them see."""
 
+import re
 from enum import IntEnum
 from typing import NamedTuple
 
-from trainshape.domain.errors import PermissionDenied, quote
+from trainshape.domain.errors import InvalidArgument, PermissionDenied, quote
+from trainshape.domain.names import ID_PATTERN
 from trainshape.domain.versions import Version
 
 
@@ -37,3 +39,23 @@ class Caller(NamedTuple):
 
 
 ANONYMOUS = Caller("anonymous", Role.EDITOR)
+
+
+def caller_from_claims(name: object, role: object, account: object) -> Caller:
+    """The caller that a tokens file or a JWT describes. An account of None means any."""
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 1024):
+        raise _invalid("the caller's name must be 1 to 1,024 printable characters")
+    if not (isinstance(role, str) and role.upper() in Role.__members__):
+        raise _invalid("role must be reader, operator or editor")
+    caller = Caller(name, Role[role.upper()])
+    if account is None:
+        return caller
+    if not (isinstance(account, str) and re.fullmatch(ID_PATTERN, account)):
+        raise _invalid(f"account must match {ID_PATTERN}; leave it out to act for any account")
+    if caller.role is not Role.READER:
+        raise _invalid("only a reader may have an account")
+    return caller._replace(account=account)
+
+
+def _invalid(message: str) -> InvalidArgument:
+    return InvalidArgument("INVALID_CALLER", message)

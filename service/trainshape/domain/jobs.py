@@ -10,8 +10,6 @@ from trainshape.domain.errors import InvalidArgument, quote
 from trainshape.domain.models import Model, ancestors
 from trainshape.domain.snapshots import TrainerMode
 
-MOST_ACCELERATOR_TYPES = 100
-
 _COUNTS = ("lora_rank", "max_seq_len", "max_node_count", "max_accelerator_count")
 
 
@@ -66,7 +64,7 @@ class Job(NamedTuple):
 
     def stated(self) -> dict[str, Any]:
         """The fields that differ from their defaults, as plain data."""
-        fields = {
+        fields: dict[str, Any] = {
             name: value
             for name, value, default in zip(self._fields, self, _DEFAULTS, strict=True)
             if value != default
@@ -77,6 +75,26 @@ class Job(NamedTuple):
 
 
 _DEFAULTS = Job()
+
+
+def job_from_stated(fields: dict[str, Any]) -> Job:
+    """The inverse of `Job.stated`, for data that has been through JSON."""
+    job = Job(**fields)
+    return job._replace(
+        trainer_role=TrainerRole(job.trainer_role),
+        alternative_accelerator_types=tuple(job.alternative_accelerator_types),
+        excluded_accelerator_types=tuple(job.excluded_accelerator_types),
+        model=Model(**{"base_model": "", **fields["model"]}) if "model" in fields else None,
+        ranking=Ranking(job.ranking),
+    )
+
+
+class Demand(NamedTuple):
+    """A job that callers have asked for."""
+
+    job: Job
+    calls: int
+    last_time: int
 
 
 class Criteria(NamedTuple):
@@ -94,11 +112,6 @@ def check_job(job: Job) -> None:
     for field in _COUNTS:
         if (count := getattr(job, field)) < 0:
             raise InvalidArgument("INVALID_REQUEST", f"{field} must not be negative, not {count}")
-    for field in ("alternative_accelerator_types", "excluded_accelerator_types"):
-        if len(getattr(job, field)) > MOST_ACCELERATOR_TYPES:
-            raise InvalidArgument(
-                "LIMIT_EXCEEDED", f"{field} may list at most {MOST_ACCELERATOR_TYPES} types"
-            )
     if job.account:
         names.check_account(job.account, "account")
     if job.shape_account:

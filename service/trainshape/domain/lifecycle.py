@@ -160,11 +160,14 @@ class Shape:
         return updated
 
     def _record(self, action: Action, version: Version, replaces: Version | None = None) -> None:
-        if replaces:
+        change = Change(action, version.name, (), replaces.name if replaces else "")
+        # A version that is created and validated at once shows its differences once.
+        last = self.changes[-1] if self.changes else None
+        shown = last and (last.name, last.replaces) == (change.name, change.replaces)
+        if replaces and not shown:
             fields = differences(replaces.snapshot, version.snapshot, "snapshot.")
-            self.changes.append(Change(action, version.name, fields, replaces.name))
-        else:
-            self.changes.append(Change(action, version.name))
+            change = change._replace(fields=fields)
+        self.changes.append(change)
 
 
 def _model_facts(snapshot: Snapshot, model: Model | None) -> dict[str, Any]:

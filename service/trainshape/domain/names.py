@@ -28,6 +28,11 @@ def account_of(name: str) -> str:
     return name.split("/", 2)[1]
 
 
+def shape_of(name: str) -> str:
+    """The shape in a well-formed shape or version name."""
+    return "/".join(name.split("/")[:4])
+
+
 def check_account(account: str, field: str) -> None:
     if not _ID.fullmatch(account):
         raise _invalid(field, account, "an account id")

@@ -1,0 +1,1 @@
+"""Tables, SQL and transactions, on SQLite and PostgreSQL. The only user of SQLAlchemy."""

@@ -1,0 +1,117 @@
+"""A job's constraints as a SQL `WHERE`. `selection/constraints.py` checks the rows again."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import orjson
+import sqlalchemy as sa
+
+from trainshape.domain import names
+from trainshape.domain.jobs import Criteria
+from trainshape.domain.versions import Version
+from trainshape.store import rows
+from trainshape.store.database import Session
+
+_LARGEST_COUNT = 2**63 - 1
+_SELECT = f"SELECT {', '.join(column.name for column in rows.VERSION_COLUMNS)} FROM versions"
+
+Condition: TypeAlias = tuple[str, Sequence[str | int]]
+"""SQL of our own with a `{}` for each value. Values are bound, never written into it."""
+
+
+def fitting_versions(session: Session, revision: int, criteria: Criteria) -> list[Version]:
+    """The versions that meet every constraint, in no order."""
+    return _fetch(session, revision, _join("AND", list(conditions(criteria))))
+
+
+def related_versions(session: Session, revision: int, criteria: Criteria) -> list[Version]:
+    """Every version, in any state, of the models that the job may use and of its pinned shape."""
+    related = [_model_condition(criteria)]
+    if pin := criteria.job.training_shape:
+        shape = names.shape_of(pin)
+        related.append(("(name > {} AND name < {})", (f"{shape}/", f"{shape}0")))
+    return _fetch(session, revision, _join("OR", related))
+
+
+def describe_filter(criteria: Criteria) -> str:
+    """The `WHERE` of `fitting_versions` with its values shown, for the log."""
+    sql, values = _join("AND", list(conditions(criteria)))
+    return sql[1:-1].format(*(orjson.dumps(value).decode() for value in values))
+
+
+def conditions(criteria: Criteria) -> Iterator[Condition]:
+    job = criteria.job
+    yield _model_condition(criteria)
+    yield "trainer_mode = {}", (job.mode.value,)
+    if types := job.accelerator_types:
+        yield _listed("accelerator_type IN", types)
+    if job.excluded_accelerator_types:
+        yield _listed("accelerator_type NOT IN", job.excluded_accelerator_types)
+    if job.max_seq_len:
+        yield "max_supported_context_length >= {}", (job.max_seq_len,)
+    if job.max_node_count:
+        yield "node_count <= {}", (job.max_node_count,)
+    if job.max_accelerator_count:
+        yield "accelerator_count <= {}", (job.max_accelerator_count,)
+    if job.base_model_weight_precision:
+        yield "folded_precision = {}", (job.base_model_weight_precision.casefold(),)
+    if "/versions/" in job.deployment_shape:
+        yield "deployment_shape_version = {}", (job.deployment_shape,)
+    elif job.deployment_shape:
+        # Not LIKE: SQLite's ignores case.
+        prefix = f"{job.deployment_shape}/versions/"
+        sql = "(deployment_shape_version = {} OR substr(deployment_shape_version, 1, {}) = {})"
+        yield sql, (job.deployment_shape, len(prefix), prefix)
+    if job.run_evidence_only:
+        yield "evidence_kind = 'RUN'", ()
+    if job.account and not job.public_only:
+        yield "(public OR account = {})", (job.account,)
+    else:
+        yield "public", ()
+    if job.shape_account:
+        yield "account = {}", (job.shape_account,)
+    if job.training_shape != names.shape_of(job.training_shape):
+        yield "name = {} AND state = 'VALIDATED'", (job.training_shape,)
+    elif job.training_shape:
+        yield "shape = {} AND latest_validated", (job.training_shape,)
+    else:
+        yield "latest_validated", ()
+
+
+def _model_condition(criteria: Criteria) -> Condition:
+    job, model, ancestors = criteria
+    own = _listed("base_model IN", (job.base_model, *ancestors))
+    if not (job.allow_compatible and model.model_type and model.parameter_count):
+        return own
+    largest = min(model.parameter_count * 3 // 2, _LARGEST_COUNT)
+    compatible = (
+        "(model_type = {} AND parameter_count BETWEEN {} AND {}"
+        " AND coalesce({} % nullif(tensor_parallelism, 0), 0) = 0)",
+        (model.model_type, model.parameter_count, largest, model.num_attention_heads),
+    )
+    return _join("OR", [own, compatible])
+
+
+def _listed(test: str, values: Sequence[str]) -> Condition:
+    return f"{test} ({', '.join(['{}'] * len(values))})", values
+
+
+def _join(operator: str, parts: Sequence[Condition]) -> Condition:
+    sql = f" {operator} ".join([sql for sql, _ in parts])
+    return f"({sql})", [value for _, values in parts for value in values]
+
+
+def _fetch(session: Session, revision: int, condition: Condition) -> list[Version]:
+    sql, values = condition
+    parameters = {f"v{index}": value for index, value in enumerate(values)}
+    result = session.execute(_statement(sql), {**parameters, "revision": revision})
+    return [rows.read_version(row) for row in result.all()]
+
+
+@functools.lru_cache(maxsize=1024)
+def _statement(condition: str) -> sa.TextClause:
+    where = condition.format(*(f":v{index}" for index in range(condition.count("{}"))))
+    return sa.text(
+        f"{_SELECT} WHERE {where} AND since_revision <= :revision AND until_revision > :revision"
+    )

@@ -1,0 +1,196 @@
+"""Connections and transactions. What differs between SQLite and PostgreSQL is kept here."""
+
+import os
+import socket
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from trainshape.domain.errors import InvalidArgument, Unavailable
+from trainshape.store.rows import Row
+
+_Item = TypeVar("_Item")
+
+_CHUNK = 1000
+_SQLITE_BUSY_SECONDS = 120
+_POSTGRES_DEFAULTS = {
+    "application_name": "trainshape",
+    "client_encoding": "utf8",
+    "connect_timeout": "3",
+}
+_URL_FORMS = "give a file's path, sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME"
+
+
+class DatabaseUnavailable(Unavailable):
+    """Callers get the message. `cause`, which may name hosts and files, is for the log."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__("DATABASE_UNAVAILABLE", "the database is unavailable; try again")
+        self.cause = cause
+
+
+def chunks(items: Iterable[_Item]) -> Iterator[list[_Item]]:
+    """Batches that stay within both databases' limits on bound parameters."""
+    remaining = iter(items)
+    while chunk := list(islice(remaining, _CHUNK)):
+        yield chunk
+
+
+class Database:
+    """A pool of connections. Creating one connects to nothing."""
+
+    def __init__(self, url: str) -> None:
+        parsed = _parse_url(url)
+        self.name = parsed.set(query={}).render_as_string(hide_password=True)
+        """Safe to log."""
+        self.is_sqlite = parsed.get_backend_name() == "sqlite"
+        # Reads are single statements, so only writes pay for a transaction. The pool has no
+        # limit of its own: the threads that use it are counted.
+        self._engine = sa.create_engine(
+            parsed,
+            isolation_level="AUTOCOMMIT",
+            pool_size=0,
+            pool_use_lifo=True,
+            hide_parameters=True,
+            connect_args={"timeout": _SQLITE_BUSY_SECONDS} if self.is_sqlite else {},
+        )
+        if self.is_sqlite:
+            sa.event.listen(self._engine, "connect", _sync_every_commit)
+        self._outages = (
+            sa.exc.OperationalError,
+            sa.exc.InterfaceError,
+            self._engine.dialect.loaded_dbapi.OperationalError,
+        )
+
+    @contextmanager
+    def session(self) -> Iterator["Session"]:
+        """A connection for one thread. An outage leaves the block as `DatabaseUnavailable`."""
+        try:
+            with self._engine.connect() as connection:
+                session = Session(connection, is_sqlite=self.is_sqlite)
+                try:
+                    yield session
+                finally:
+                    session.release()
+        except self._outages as error:
+            raise DatabaseUnavailable(str(getattr(error, "orig", error)).strip()) from error
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+
+class Session:
+    """One connection. Only `abandon` and `cut` may be called from another thread."""
+
+    def __init__(self, connection: sa.Connection, *, is_sqlite: bool) -> None:
+        self.connection = connection
+        self.is_sqlite = is_sqlite
+        self._driver: Any = connection.connection.driver_connection
+        self._abandoned = False
+        self._lock = threading.Lock()
+
+    def execute(
+        self, statement: sa.Executable, parameters: Mapping[str, Any] | None = None
+    ) -> sa.CursorResult[*tuple[Any, ...]]:
+        self.check_wanted()
+        return self.connection.execute(statement, parameters)
+
+    def insert(self, table: sa.Table, rows: Iterable[Row]) -> None:
+        """Add rows that hold every column in order, as fast as the database allows."""
+        columns = ", ".join(f'"{column.name}"' for column in table.columns)
+        for chunk in chunks(rows):
+            if self.is_sqlite:
+                holes = ", ".join("?" * len(table.columns))
+                self.execute_many(f"INSERT INTO {table.name} ({columns}) VALUES ({holes})", chunk)
+                continue
+            self.check_wanted()
+            with self._driver.cursor().copy(f"COPY {table.name} ({columns}) FROM STDIN") as copy:
+                for row in chunk:
+                    copy.write_row(row)
+
+    def execute_many(self, driver_sql: str, rows: Sequence[Row]) -> None:
+        self.check_wanted()
+        self.connection.exec_driver_sql(driver_sql, [tuple(row) for row in rows])
+
+    def analyze(self, table: sa.Table) -> None:
+        """After a bulk load. PostgreSQL would go on with plans made for the table's old size."""
+        if not self.is_sqlite:
+            self.execute(sa.text(f"ANALYZE {table.name}"))
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """A write transaction. It is rolled back unless the block calls `commit`."""
+        try:
+            if self.is_sqlite:
+                # A deferred transaction that meets another writer fails instead of waiting.
+                self.execute(sa.text("BEGIN IMMEDIATE"))
+            else:
+                self.execute(sa.text("BEGIN ISOLATION LEVEL READ COMMITTED"))
+                # A replica that hangs with the lock must not stop the others' writes for good.
+                self.execute(sa.text("SET LOCAL idle_in_transaction_session_timeout = '2min'"))
+            yield
+        finally:
+            self.connection.rollback()
+
+    def commit(self) -> None:
+        self.check_wanted()
+        self.connection.commit()
+
+    def check_wanted(self) -> None:
+        """Raise if nobody waits for this session's work any more."""
+        if self._abandoned:
+            raise DatabaseUnavailable("the call ended before its work did")
+
+    def abandon(self) -> None:
+        """Make the next statement, or the commit, fail."""
+        self._abandoned = True
+
+    def cut(self) -> None:
+        """End the statement that is running. A frozen server would hold its thread for good."""
+        with self._lock:
+            if self._driver is None:
+                return
+            if self.is_sqlite:
+                self._driver.interrupt()
+            elif not self._driver.closed:
+                with suppress(OSError), socket.socket(fileno=os.dup(self._driver.fileno())) as link:
+                    link.shutdown(socket.SHUT_RDWR)
+
+    def release(self) -> None:
+        """The connection goes back to the pool, where `cut` must not reach it."""
+        with self._lock:
+            self._driver = None
+
+
+def _sync_every_commit(connection: sqlite3.Connection, _record: object) -> None:
+    connection.execute("PRAGMA synchronous = FULL")
+
+
+def _parse_url(text: str) -> sa.URL:
+    # No message here repeats the text, which may hold a password.
+    if "://" not in text and "=" not in text and "@" not in text:
+        url = sa.URL.create("sqlite", database=text)
+    else:
+        try:
+            url = sa.make_url(text)
+        except (sa.exc.ArgumentError, ValueError):
+            raise _bad_url(f"the database URL is malformed; {_URL_FORMS}") from None
+    backend = url.get_backend_name()
+    if backend in ("postgres", "postgresql"):
+        if "@" in f"{url.host}{url.database}":
+            raise _bad_url("the database URL has a second @; write one in a password as %40")
+        return url.set(drivername="postgresql+psycopg", query={**_POSTGRES_DEFAULTS, **url.query})
+    if backend != "sqlite":
+        raise _bad_url(f"only SQLite and PostgreSQL are supported; {_URL_FORMS}")
+    if url.database in (None, "", ":memory:") or url.host:
+        raise _bad_url(f"a SQLite database must be a file; {_URL_FORMS}")
+    return url.set(drivername="sqlite")
+
+
+def _bad_url(message: str) -> InvalidArgument:
+    return InvalidArgument("INVALID_DATABASE_URL", message)

@@ -1,0 +1,164 @@
+"""Reads of the catalog as it stands at one revision."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from trainshape.data import builtin_accelerators
+from trainshape.domain import names
+from trainshape.domain.accelerators import AcceleratorDirectory
+from trainshape.domain.catalogs import Reference
+from trainshape.domain.changes import Action, Event, Head
+from trainshape.domain.filters import Filter
+from trainshape.domain.models import Model
+from trainshape.domain.snapshots import TrainerMode
+from trainshape.domain.versions import Version
+from trainshape.store import rows, tables
+from trainshape.store.database import Session
+from trainshape.store.filters import filter_condition
+from trainshape.store.tables import events, versions
+
+_HEAD = sa.text("SELECT revision, time FROM head")
+
+
+class Listing(NamedTuple):
+    """Which versions to list, and in what order."""
+
+    account: str = names.ANY
+    shape_id: str = names.ANY
+    filter: Filter | None = None
+    visible_to: str = ""
+    """An account, which sees its own versions and those that were published. Empty sees all."""
+    by_age: bool = False
+    descending: bool = False
+
+    def key_of(self, version: Version) -> list[int | str]:
+        return [version.create_time, version.name] if self.by_age else [version.name]
+
+
+class Cell(NamedTuple):
+    base_model: str
+    accelerator_type: str
+    trainer_mode: TrainerMode
+    max_context_length: int
+
+
+def read_head(session: Session) -> Head:
+    return Head._make(session.execute(_HEAD).one())
+
+
+class Reader:
+    """Reads at `revision`, by default the newest. Later writes never change what it returns."""
+
+    def __init__(self, session: Session, revision: int | None = None) -> None:
+        self.session = session
+        self.revision = read_head(session).revision if revision is None else revision
+
+    def accelerators(self) -> AcceleratorDirectory:
+        found = map(rows.read_accelerator, self._all(tables.accelerators))
+        return AcceleratorDirectory(found, builtin_accelerators().ambiguous)
+
+    def reference(self) -> Reference:
+        models = {row[0]: Model._make(row[:-2]) for row in self._all(tables.models)}
+        return Reference(self.accelerators(), models)
+
+    def context_lengths(self) -> list[int]:
+        """Every context length of this revision, and perhaps of others, ascending."""
+        length = versions.c.max_supported_context_length
+        return list(self.session.execute(sa.select(length).distinct().order_by(length)).scalars())
+
+    def version(self, shape: str, number: int | None) -> Version | None:
+        """The shape's version of this number, or its latest validated one for None."""
+        wanted: sa.ColumnElement[bool]
+        if number is None:
+            wanted = _starts_with(f"{shape}/") & versions.c.latest_validated
+        else:
+            wanted = versions.c.name == names.version_name(shape, number)
+        row = self._select(*rows.VERSION_COLUMNS, where=[wanted]).first()
+        return rows.read_version(row) if row else None
+
+    def versions(
+        self, listing: Listing, after: Sequence[int | str] = (), limit: int | None = None
+    ) -> Iterator[Version]:
+        """The listing's versions in its order, from the one past the key `after`."""
+        key = [versions.c.create_time, versions.c.name] if listing.by_age else [versions.c.name]
+        where = _listing_conditions(listing)
+        if after:
+            position, last = sa.tuple_(*key), tuple(after)
+            where.append(position < last if listing.descending else position > last)
+        order = [column.desc() for column in key] if listing.descending else key
+        query = self._query(*rows.VERSION_COLUMNS, where=where).order_by(*order).limit(limit)
+        return map(rows.read_version, self.session.execute(query))
+
+    def has_shapes(self) -> bool:
+        return any(self.versions(Listing(), limit=1))
+
+    def models_named_for(self, account: str) -> set[str]:
+        """The models of the versions that this account may see."""
+        where = _listing_conditions(Listing(visible_to=account))
+        return set(self._select(sa.distinct(versions.c.base_model), where=where).scalars())
+
+    def coverage(self, account: str) -> list[Cell]:
+        """What the account could select: the latest validated of its own and the public shapes."""
+        key = (versions.c.base_model, versions.c.accelerator_type, versions.c.trainer_mode)
+        query = self._query(
+            *key,
+            sa.func.max(versions.c.max_supported_context_length),
+            where=[
+                versions.c.latest_validated,
+                versions.c.public | (versions.c.account == account),
+            ],
+        )
+        return [
+            Cell(model, accelerator, TrainerMode(mode), length)
+            for model, accelerator, mode, length in self.session.execute(
+                query.group_by(*key).order_by(*key)
+            )
+        ]
+
+    def events(self, revision: int, position: int, limit: int) -> list[Event]:
+        """Events in order, from the one past this position of this revision."""
+        key = (events.c.revision, events.c.position)
+        query = events.select().where(
+            sa.tuple_(*key) > (revision, position), events.c.revision <= self.revision
+        )
+        found = self.session.execute(query.order_by(*key).limit(limit))
+        return [Event._make((*row[:4], Action(row.action), row.name)) for row in found]
+
+    def event_count(self, revision: int) -> int:
+        last = sa.select(sa.func.max(events.c.position)).where(events.c.revision == revision)
+        return int(self.session.execute(last).scalar_one()) + 1
+
+    def _holds(self, table: sa.Table) -> sa.ColumnElement[bool]:
+        return (table.c.since_revision <= self.revision) & (table.c.until_revision > self.revision)
+
+    def _all(self, table: sa.Table) -> Sequence[rows.Row]:
+        query = table.select().where(self._holds(table)).order_by(table.c[0])
+        return self.session.execute(query).all()
+
+    def _query(self, *columns: Any, where: Sequence[Any]) -> sa.Select[*tuple[Any, ...]]:
+        return sa.select(*columns).where(self._holds(versions), *where)
+
+    def _select(self, *columns: Any, where: Sequence[Any]) -> sa.CursorResult[*tuple[Any, ...]]:
+        return self.session.execute(self._query(*columns, where=where))
+
+
+def _starts_with(prefix: str) -> sa.ColumnElement[bool]:
+    """Names under a prefix that ends in `/`, as a range of the primary key: `0` follows `/`."""
+    return (versions.c.name > prefix) & (versions.c.name < f"{prefix[:-1]}0")
+
+
+def _listing_conditions(listing: Listing) -> list[sa.ColumnElement[bool]]:
+    where = []
+    if listing.account != names.ANY:
+        shape = "" if listing.shape_id == names.ANY else f"trainingShapes/{listing.shape_id}/"
+        where.append(_starts_with(f"accounts/{listing.account}/{shape}"))
+    elif listing.shape_id != names.ANY:
+        where.append(versions.c.shape.endswith(f"/{listing.shape_id}", autoescape=True))
+    if listing.filter is not None:
+        where.append(filter_condition(listing.filter))
+    if listing.visible_to:
+        published = versions.c.public & (versions.c.validate_revision > 0)
+        where.append(published | (versions.c.account == listing.visible_to))
+    return where
