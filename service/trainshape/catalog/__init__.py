@@ -1,0 +1,1 @@
+"""The operations: each joins the store to the pure rules, and knows nothing of gRPC."""

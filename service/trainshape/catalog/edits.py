@@ -1,0 +1,55 @@
+"""Writes to versions by hand: create, validate and revoke."""
+
+from collections.abc import Sequence
+
+from trainshape.catalog.transaction import Outcome, WriteOptions, transaction
+from trainshape.domain import names
+from trainshape.domain.errors import InvalidArgument, refuse
+from trainshape.domain.filters import parse_filter
+from trainshape.domain.snapshots import Evidence, Snapshot, digest_of, evidence_violations
+from trainshape.store.database import Session
+from trainshape.store.reader import Listing
+
+
+def create_version(
+    session: Session, options: WriteOptions, parent: str, snapshot: Snapshot
+) -> Outcome:
+    names.check_shape(parent, "parent")
+    with transaction(session, options) as write:
+        reference = write.reader.reference()
+        snapshot, violations = reference.check_snapshot(snapshot, "snapshot")
+        refuse(violations)
+        (shape,) = write.writer.load_shapes([parent]).values()
+        model = reference.models.get(snapshot.base_model)
+        version = shape.add(snapshot, digest_of(snapshot), model)
+        return write.finish([shape])._replace(version=version)
+
+
+def validate_version(
+    session: Session, options: WriteOptions, name: str, evidence: Evidence, reinstate: bool
+) -> Outcome:
+    shape_name, number = names.parse_version(name, "name")
+    refuse(evidence_violations(evidence, "evidence"))
+    with transaction(session, options) as write:
+        (shape,) = write.writer.load_shapes([shape_name]).values()
+        version = shape.validate(number, evidence, reinstate=reinstate)
+        return write.finish([shape])._replace(version=version)
+
+
+def revoke_versions(
+    session: Session, options: WriteOptions, version_names: Sequence[str], filter: str, reason: str
+) -> Outcome:
+    if bool(version_names) == bool(filter.strip()):
+        raise InvalidArgument("INVALID_REQUEST", "give either names or a filter that is not empty")
+    wanted = [names.parse_version(name, "names") for name in version_names]
+    with transaction(session, options) as write:
+        if not wanted:
+            listing = Listing(filter=parse_filter(filter, write.reader.accelerators()))
+            wanted = [(each.shape, each.number) for each in write.reader.versions(listing)]
+        numbers: dict[str, list[int | None]] = {}
+        for shape_name, number in wanted:
+            numbers.setdefault(shape_name, []).append(number)
+        shapes = write.writer.load_shapes(numbers).values()
+        for shape in shapes:
+            shape.revoke(numbers[shape.name], reason)
+        return write.finish(shapes)

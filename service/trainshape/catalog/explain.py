@@ -1,0 +1,37 @@
+"""Why a job gets what it gets, now or at an earlier revision."""
+
+from typing import NamedTuple
+
+from trainshape.catalog.replay import Replay, check_revision
+from trainshape.catalog.selector import Answer
+from trainshape.domain.jobs import Job, canonical_job, criteria_of
+from trainshape.selection.constraints import failures
+from trainshape.selection.diagnosis import nearest_first
+from trainshape.selection.hints import Hint, hints
+from trainshape.selection.ranking import Verdict
+from trainshape.store.database import Session
+from trainshape.store.reader import Reader
+
+
+class Explanation(NamedTuple):
+    answer: Answer
+    verdicts: list[Verdict]
+    """Those that fit, best first, then the rest, nearest first."""
+    hints: list[Hint]
+
+
+def explain(session: Session, job: Job, revision: int | None) -> Explanation:
+    reader = Reader(session)
+    if revision is not None:
+        check_revision(revision, reader.revision, "revision")
+        reader = Reader(session, revision)
+    replay = Replay(reader)
+    job = canonical_job(job, replay.reference.accelerators)
+    criteria = criteria_of(job, replay.reference)
+    choices = replay.choices(job)
+    related = replay.related(criteria)
+    judged = (Verdict(version, failures(criteria, version)) for version in related)
+    verdicts = [Verdict(choice.version, []) for choice in choices]
+    verdicts += nearest_first(job, (verdict for verdict in judged if verdict.failed))
+    found = [] if choices else hints(criteria, related, lambda job: bool(replay.choice(job)))
+    return Explanation(Answer(choices, reader.revision), verdicts, found)

@@ -1,0 +1,45 @@
+"""Selection for reports: at any revision, in the calling thread, and with no log or demand."""
+
+import functools
+
+from trainshape.catalog.lookup import Lookup
+from trainshape.domain.errors import InvalidArgument
+from trainshape.domain.jobs import Criteria, Job, criteria_of
+from trainshape.domain.versions import Version
+from trainshape.selection.ranking import Choice, rank
+from trainshape.store import candidates
+from trainshape.store.reader import Reader
+
+_CACHED_FILTERS = 4096
+
+
+def check_revision(revision: int, newest: int, field: str) -> None:
+    if not 0 <= revision <= newest:
+        raise InvalidArgument(
+            "UNKNOWN_REVISION", f"{field} {revision} does not exist; the catalog is at {newest}"
+        )
+
+
+class Replay:
+    """Takes jobs that are canonical already, as recorded demand is."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._lookup = Lookup.read(reader)
+        self.reference = self._lookup.reference
+        self._fitting = functools.lru_cache(_CACHED_FILTERS)(
+            functools.partial(candidates.fitting_versions, reader.session, reader.revision)
+        )
+
+    def choices(self, job: Job) -> list[Choice]:
+        self._reader.session.check_wanted()
+        criteria = criteria_of(job, self.reference)
+        return rank(criteria, self._fitting(self._lookup.shared_filter(criteria)))[0]
+
+    def choice(self, job: Job) -> str:
+        """The name of the version that the job gets; empty for a miss."""
+        choices = self.choices(job)
+        return choices[0].version.name if choices else ""
+
+    def related(self, criteria: Criteria) -> list[Version]:
+        return candidates.related_versions(self._reader.session, self._reader.revision, criteria)

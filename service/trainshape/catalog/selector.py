@@ -1,0 +1,103 @@
+"""Selection as callers get it: filter in SQL, check again, rank, and account for every miss."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trainshape.catalog.demand import DemandRecorder
+from trainshape.catalog.views import View, Views
+from trainshape.domain.errors import NoTrainingConfiguration
+from trainshape.domain.jobs import Criteria, Job, canonical_job, criteria_of
+from trainshape.selection import diagnosis
+from trainshape.selection.constraints import failures
+from trainshape.selection.ranking import Choice, Verdict, rank
+from trainshape.store.candidates import describe_filter
+from trainshape.telemetry.logs import Logger
+from trainshape.telemetry.metrics import Metrics
+
+_NEAREST = 5
+
+
+class Answer(NamedTuple):
+    choices: list[Choice]
+    """Every version that fits, best first."""
+    revision: int
+    stale: bool = False
+
+
+class Selector:
+    def __init__(self, views: Views, demand: DemandRecorder, log: Logger, metrics: Metrics) -> None:
+        self._views = views
+        self._demand = demand
+        self._log = log
+        self._metrics = metrics
+
+    async def select(
+        self, jobs: Sequence[Job], request_id: str, max_staleness: float = 0
+    ) -> list[Answer]:
+        """An answer for each job, all at one revision, or `NoTrainingConfiguration`.
+
+        `max_staleness` is in seconds. A miss is never stale: a shape may have been added since.
+        """
+        view = self._views.confirmed_within(max_staleness) if max_staleness else None
+        ranked = await self._rank(view, jobs, request_id) if view else []
+        stale = view is not None and all(choices for _, choices in ranked)
+        if view is None or not stale:
+            view = await self._views.current()
+            ranked = await self._rank(view, jobs, request_id)
+        missed = False
+        for criteria, choices in ranked:
+            self._demand.record(criteria.job)
+            if not choices:
+                missed = True
+                await self._report_miss(view, criteria, request_id)
+        if missed:
+            raise NoTrainingConfiguration(
+                NoTrainingConfiguration.REASON, NoTrainingConfiguration.MESSAGE
+            )
+        return [Answer(choices, view.revision, stale) for _, choices in ranked]
+
+    async def _rank(
+        self, view: View, jobs: Sequence[Job], request_id: str
+    ) -> list[tuple[Criteria, list[Choice]]]:
+        reference = (await view.lookup()).reference
+        ranked = []
+        for job in jobs:
+            criteria = criteria_of(canonical_job(job, reference.accelerators), reference)
+            choices, dropped = rank(criteria, await view.fitting(criteria))
+            for version, failed in dropped:
+                self._metrics.recheck_drops.inc()
+                self._log.error(
+                    "shape_recheck_failed",
+                    request_id=request_id,
+                    name=version.name,
+                    failed=failed,
+                    revision=view.revision,
+                    filter=describe_filter(criteria),
+                )
+            ranked.append((criteria, choices))
+        return ranked
+
+    async def _report_miss(self, view: View, criteria: Criteria, request_id: str) -> None:
+        job = criteria.job
+        verdicts = [
+            Verdict(each, failures(criteria, each)) for each in await view.related(criteria)
+        ]
+        nearest = diagnosis.nearest_first(job, verdicts)[:_NEAREST]
+        self._metrics.misses.labels(diagnosis.ruling_constraint(nearest)).inc()
+        constraints = {
+            "base_model": job.base_model,
+            "accelerator_type": job.accelerator_type,
+            "mode": job.mode,
+            "seq_len": job.max_seq_len,
+            **job.stated(),
+        }
+        constraints.pop("max_seq_len", None)
+        self._log.error(
+            "shape_selection_failed",
+            request_id=request_id,
+            **constraints,
+            revision=view.revision,
+            filter=describe_filter(criteria),
+            rejected=diagnosis.rejections(verdicts),
+            nearest=[{"name": version.name, "failed": failed} for version, failed in nearest],
+        )

@@ -1,0 +1,86 @@
+"""What every write shares: the lock, `expected_revision`, events, and the dry run."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from trainshape.catalog.impact import Shift, impact_of
+from trainshape.domain.accelerators import Accelerator
+from trainshape.domain.changes import Change
+from trainshape.domain.errors import Aborted, InvalidArgument
+from trainshape.domain.lifecycle import Shape
+from trainshape.domain.models import Model
+from trainshape.domain.versions import Version
+from trainshape.store.database import Session
+from trainshape.store.reader import Reader
+from trainshape.store.writer import Writer
+
+
+class WriteOptions(NamedTuple):
+    actor: str
+    now: int
+    expected_revision: int | None = None
+    dry_run: bool = False
+
+
+class Outcome(NamedTuple):
+    revision: int
+    """After the call; a dry run leaves it alone."""
+    changes: Sequence[Change] = ()
+    impact: Sequence[Shift] | None = None
+    """Only on a dry run."""
+    version: Version | None = None
+    warnings: Sequence[str] = ()
+
+
+class Transaction:
+    def __init__(self, session: Session, options: WriteOptions) -> None:
+        self.writer = Writer(session, options.now)
+        self.reader = Reader(session, self.writer.before.revision)
+        self._options = options
+
+    def finish(
+        self,
+        shapes: Iterable[Shape],
+        accelerators: Sequence[Accelerator] = (),
+        models: Sequence[Model] = (),
+        reference_changes: Sequence[Change] = (),
+    ) -> Outcome:
+        """Commit what was edited as one revision; on a dry run, measure its impact instead."""
+        options = self._options
+        changes = list(reference_changes)
+        edited: list[Version] = []
+        replaced: list[Version] = []
+        for shape in shapes:
+            changes += shape.changes
+            if versions := shape.edited():
+                edited += versions
+                replaced += shape.stored
+        if not changes:
+            return Outcome(self.reader.revision, impact=[] if options.dry_run else None)
+        # A dry run really writes, and rolls back: its answers come from the code that serves.
+        self.writer.save(accelerators, models, edited, changes, options.actor)
+        if options.dry_run:
+            impact = impact_of(self.reader, replaced + edited, models, options.now)
+            return Outcome(self.reader.revision, changes, impact)
+        self.reader.session.commit()
+        return Outcome(self.writer.after.revision, changes)
+
+
+@contextmanager
+def transaction(session: Session, options: WriteOptions) -> Iterator[Transaction]:
+    expected = options.expected_revision
+    if expected is not None and expected < 0:
+        raise InvalidArgument(
+            "INVALID_REQUEST", f"expected_revision must not be negative, not {expected}"
+        )
+    with session.transaction():
+        write = Transaction(session, options)
+        actual = write.reader.revision
+        if expected not in (None, actual):
+            raise Aborted(
+                "REVISION_MISMATCH",
+                f"the catalog is at revision {actual}, not {expected}; read it again",
+                {"revision": str(actual), "expected_revision": str(expected)},
+            )
+        yield write

@@ -1,0 +1,1 @@
+"""Which versions fit a job, which is best, and why the others don't. Pure."""

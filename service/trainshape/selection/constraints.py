@@ -1,0 +1,84 @@
+"""The constraints in plain Python. They check the SQL filter's rows, so they share no code."""
+
+from enum import IntEnum
+
+from trainshape.domain.jobs import Criteria, Job
+from trainshape.domain.snapshots import EvidenceKind, TrainerMode
+from trainshape.domain.versions import State, Version
+
+
+class Match(IntEnum):
+    """How a version's model relates to the job's. Lower is better; the API has these numbers."""
+
+    EXACT = 1
+    DERIVED = 2
+    COMPATIBLE = 3
+
+
+def match_of(criteria: Criteria, version: Version) -> Match | None:
+    job, model, ancestors = criteria
+    snapshot = version.snapshot
+    if snapshot.base_model == job.base_model:
+        return Match.EXACT
+    if snapshot.base_model in ancestors:
+        return Match.DERIVED
+    tp = snapshot.trainer_sharding_scheme.tensor_parallelism or 1
+    compatible = (
+        job.allow_compatible
+        and version.model_type == model.model_type != ""
+        and 0 < 2 * model.parameter_count <= 2 * version.parameter_count
+        and 2 * version.parameter_count <= 3 * model.parameter_count
+        and model.num_attention_heads % tp == 0
+    )
+    return Match.COMPATIBLE if compatible else None
+
+
+def failures(criteria: Criteria, version: Version) -> list[str]:
+    """The request fields that a version fails, and `state` if it is not one to select."""
+    job, snapshot = criteria.job, version.snapshot
+    failed = []
+    if snapshot.base_model != job.base_model and match_of(criteria, version) is None:
+        failed.append("base_model")
+    if snapshot.trainer_mode is not (mode := job.mode):
+        lora = TrainerMode.LORA_TRAINER in (snapshot.trainer_mode, mode)
+        failed.append("lora_rank" if lora else "trainer_role")
+    if (types := job.accelerator_types) and snapshot.accelerator_type not in types:
+        failed.append("accelerator_type")
+    if snapshot.accelerator_type in job.excluded_accelerator_types:
+        failed.append("excluded_accelerator_types")
+    if snapshot.max_supported_context_length < job.max_seq_len:
+        failed.append("max_seq_len")
+    if 0 < job.max_node_count < snapshot.node_count:
+        failed.append("max_node_count")
+    if 0 < job.max_accelerator_count < snapshot.accelerator_count:
+        failed.append("max_accelerator_count")
+    precision = job.base_model_weight_precision
+    if precision and precision.casefold() != snapshot.base_model_weight_precision.casefold():
+        failed.append("base_model_weight_precision")
+    if job.deployment_shape and not _names_deployment(job, snapshot.deployment_shape_version):
+        failed.append("deployment_shape")
+    if job.run_evidence_only and not (version.evidence and version.evidence.kind is _RUN):
+        failed.append("run_evidence_only")
+    if not version.public:
+        if version.account != job.account:
+            failed.append("account")
+        if job.public_only:
+            failed.append("public_only")
+    if job.shape_account and version.account != job.shape_account:
+        failed.append("shape_account")
+    if job.training_shape and job.training_shape not in (version.name, version.shape):
+        failed.append("training_shape")
+    selectable = version.latest_validated or version.name == job.training_shape
+    if version.state is not _VALIDATED or not selectable:
+        failed.append("state")
+    return failed
+
+
+# Looking a member up on its enum costs more than the comparison that it is for.
+_RUN = EvidenceKind.RUN
+_VALIDATED = State.VALIDATED
+
+
+def _names_deployment(job: Job, deployment_version: str) -> bool:
+    deployment_shape, _, _ = deployment_version.partition("/versions/")
+    return job.deployment_shape in (deployment_version, deployment_shape)

@@ -1,0 +1,38 @@
+"""Why nothing fits: what ruled the versions out, and which came nearest."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from trainshape.domain.jobs import Job
+from trainshape.selection.ranking import Verdict
+
+# A shape that fails one of these is for another job, or nobody's to use; other failures are
+# matters of degree.
+_FAR = frozenset({"base_model", "lora_rank", "trainer_role", "account", "state"})
+
+
+def nearest_first(job: Job, verdicts: Iterable[Verdict]) -> list[Verdict]:
+    def distance(verdict: Verdict) -> tuple[bool, int, int, int, int, str]:
+        version, failed = verdict
+        snapshot = version.snapshot
+        return (
+            # Whoever pins a version wants to hear about that one.
+            "training_shape" in failed,
+            len(failed),
+            len(_FAR.intersection(failed)),
+            max(job.max_seq_len - snapshot.max_supported_context_length, 0),
+            snapshot.total_accelerators,
+            version.name,
+        )
+
+    return sorted(verdicts, key=distance)
+
+
+def rejections(verdicts: Iterable[Verdict]) -> dict[str, int]:
+    """How many versions each constraint ruled out. One version may count under several."""
+    return dict(Counter([field for _, failed in verdicts for field in failed]))
+
+
+def ruling_constraint(nearest: Sequence[Verdict]) -> str:
+    """The first constraint that the nearest version fails; `base_model` if there is none."""
+    return next((field for _, failed in nearest for field in failed), "base_model")
