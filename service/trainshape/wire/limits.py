@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
+from trainshape.domain.catalogs import MOST_SHAPES
 from trainshape.domain.errors import Violation, quote
 
 MOST_MESSAGE_BYTES = 64 * 2**20
@@ -18,12 +19,20 @@ _KEYS = frozenset({"base_model", "derived_from", "model_type", "accelerator_type
 # These have parsers with limits of their own.
 _PARSED = frozenset({"filter", "page_token"})
 
+_MOST_ITEMS = {
+    "requests": 100,
+    "alternative_accelerator_types": 100,
+    "excluded_accelerator_types": 100,
+    "aliases": 1000,
+    "labels": 1000,
+}
+
 _Check: TypeAlias = Callable[[Any], list[Violation] | None]
 
 
 def limit_violations(message: Message, path: str = "") -> list[Violation]:
-    """Strings that are too long or hold NUL, and enum numbers that name nothing."""
-    violations = []
+    """Lists and strings that are too long, NULs, and enum numbers that name nothing."""
+    violations: list[Violation] = []
     for field, value in message.ListFields():
         check = _check_for(field)
         if check and (found := check(value)):
@@ -40,17 +49,25 @@ def _under(path: str, violations: list[Violation]) -> Iterator[Violation]:
 
 @functools.cache
 def _check_for(field: FieldDescriptor) -> _Check | None:
-    if field.message_type and field.message_type.GetOptions().map_entry:
-        return _check_labels
     check = _check_for_item(field)
     if check is None or not field.is_repeated:
         return check
-    return lambda items: [
-        violation
-        for index, item in enumerate(items)
-        if (found := check(item))
-        for violation in _under(f"[{index}]", found)
-    ]
+    limit = _MOST_ITEMS.get(field.name, MOST_SHAPES)
+
+    def check_each(items: Any) -> list[Violation]:
+        if len(items) > limit:
+            problem = f"has {len(items):,} entries; the limit is {limit:,}"
+            return [Violation("", problem, "LIMIT_EXCEEDED")]
+        if field.name == "labels":
+            return _check_labels(items)
+        return [
+            violation
+            for index, item in enumerate(items)
+            if (found := check(item))
+            for violation in _under(f"[{index}]", found)
+        ]
+
+    return check_each
 
 
 def _check_for_item(field: FieldDescriptor) -> _Check | None:

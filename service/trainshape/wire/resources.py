@@ -117,7 +117,7 @@ def write_version(version: Version) -> pb.TrainingShapeVersion:
         name=version.name,
         snapshot=snapshot,
         digest=version.digest,
-        state=version.state,
+        state=pb.TrainingShapeVersion.State.Value(version.state),
         validated=version.state is State.VALIDATED,
         latest_validated=version.latest_validated,
         public=version.public,

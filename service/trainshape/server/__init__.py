@@ -1,0 +1,1 @@
+"""The gRPC server: it checks callers, converts messages, and delegates."""

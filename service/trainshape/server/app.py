@@ -1,0 +1,157 @@
+"""One server process: its parts put together, started, and stopped cleanly."""
+
+import asyncio
+import re
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from trainshape.catalog.demand import DemandRecorder
+from trainshape.catalog.follow import Follower
+from trainshape.catalog.selector import Selector
+from trainshape.catalog.views import Views
+from trainshape.server import listener
+from trainshape.server.access import Access
+from trainshape.server.calls import Context, Pipeline
+from trainshape.server.catalog_service import CatalogService
+from trainshape.server.places import Places
+from trainshape.server.plan_pool import PlanPool
+from trainshape.server.planning_service import PlanningService
+from trainshape.server.selection_service import SelectionService
+from trainshape.server.settings import Settings
+from trainshape.store.database import Database
+from trainshape.store.threads import AsyncDatabase
+from trainshape.telemetry.logs import Logger
+from trainshape.telemetry.metrics import Metrics
+from trainshape.telemetry.traces import Traces
+from trainshape.v1 import catalog_pb2, planning_pb2, selection_pb2
+
+CATALOG = catalog_pb2.DESCRIPTOR.services_by_name["CatalogService"]
+SELECTION = selection_pb2.DESCRIPTOR.services_by_name["SelectionService"]
+PLANNING = planning_pb2.DESCRIPTOR.services_by_name["PlanningService"]
+
+_SERVICE_NAMES = [service.full_name for service in (CATALOG, SELECTION, PLANNING)]
+_LAST_BYTES_SECONDS = 2
+
+
+def system_clock() -> int:
+    """Microseconds since the epoch."""
+    return time.time_ns() // 1000
+
+
+@asynccontextmanager
+async def serving(
+    settings: Settings, log: Logger, metrics: Metrics, clock: Callable[[], int] = system_clock
+) -> AsyncIterator[str]:
+    """Serve a migrated database while the block runs. Yields the address, as HOST:PORT."""
+    async with AsyncExitStack() as stack:
+        traces = Traces(settings.otlp_endpoint) if settings.otlp_endpoint else None
+        if traces:
+            stack.push_async_callback(asyncio.to_thread, traces.close)
+        pipeline = Pipeline(Access(settings, log), log, metrics, traces)
+        database = AsyncDatabase(Database(settings.database))
+        stack.push_async_callback(database.close)
+        pool = PlanPool()
+        stack.callback(pool.close)
+
+        views = Views(database, metrics)
+        demand = DemandRecorder(database, clock, log, metrics)
+        follower = Follower(views, log, metrics)
+        selector = Selector(views, demand, log, metrics)
+        servicers = {
+            CATALOG: CatalogService(database, follower, demand, clock, log),
+            SELECTION: SelectionService(selector, database, demand, clock),
+            PLANNING: PlanningService(selector, views, database, pool),
+        }
+
+        server = listener.create_server(settings)
+        calls = Places("calls", settings.max_pending)
+        watches = Places("watches", settings.max_watches)
+        for service, servicer in servicers.items():
+            _add_service(server, pipeline, service, servicer, calls, watches)
+        _add_reflection(server, pipeline)
+        checks = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+
+        async def set_health(is_up: bool) -> None:
+            statuses = health_pb2.HealthCheckResponse
+            for name in ("", *_SERVICE_NAMES):
+                await checks.set(name, statuses.SERVING if is_up else statuses.NOT_SERVING)
+
+        await set_health(True)
+        # For liveness probes: a restart would not bring a database back.
+        await checks.set("liveness", health_pb2.HealthCheckResponse.SERVING)
+        address = listener.listen(server, settings)
+        await server.start()
+        background = [
+            asyncio.create_task(work) for work in (follower.run(set_health), demand.run())
+        ]
+        try:
+            yield address
+        finally:
+            await checks.enter_graceful_shutdown()
+            for task in background:
+                task.cancel()
+            await _drain(server, calls, settings.drain_seconds)
+            await asyncio.wait(background)
+            await demand.catch_up()
+
+
+async def _drain(server: grpc.aio.Server, calls: Places, seconds: float) -> None:
+    """Let calls finish, but don't wait for streams that never would: health watches, say."""
+    stopping = asyncio.create_task(server.stop(seconds))
+    while calls.taken and not stopping.done():
+        await asyncio.wait([stopping], timeout=0.05)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.shield(stopping), _LAST_BYTES_SECONDS)
+    await server.stop(None)
+    await stopping
+
+
+def _add_service(
+    server: grpc.aio.Server,
+    pipeline: Pipeline,
+    service: ServiceDescriptor,
+    servicer: object,
+    calls: Places,
+    watches: Places,
+) -> None:
+    handlers = {
+        method.name: pipeline.handler(
+            method,
+            getattr(servicer, re.sub("(?<=.)(?=[A-Z])", "_", method.name).lower()),
+            watches if method.server_streaming else calls,
+            # The planners have limits and reasons of their own.
+            walk=service is not PLANNING,
+        )
+        for method in service.methods
+    }
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(service.full_name, handlers)]
+    )
+
+
+def _add_reflection(server: grpc.aio.Server, pipeline: Pipeline) -> None:
+    servicer: Any = reflection.aio.ReflectionServicer(
+        [*_SERVICE_NAMES, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    )
+
+    async def reflect(requests: Any, context: Context, *_call: object) -> None:
+        async for response in servicer.ServerReflectionInfo(requests, context):
+            await context.write(response)
+
+    handler = grpc.stream_stream_rpc_method_handler(
+        pipeline.guard("ServerReflectionInfo", reflect),
+        reflection_pb2.ServerReflectionRequest.FromString,
+        reflection_pb2.ServerReflectionResponse.SerializeToString,
+    )
+    handlers = {"ServerReflectionInfo": handler}
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(reflection.SERVICE_NAME, handlers)]
+    )

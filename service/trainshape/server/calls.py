@@ -1,0 +1,151 @@
+"""What happens around every RPC: request id, access, admission, parsing, errors, metrics.
+
+It is one wrapper rather than a chain of interceptors, which `grpc.aio` builds anew for each call.
+"""
+
+import asyncio
+import itertools
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError, Message
+
+from trainshape.domain.callers import Caller
+from trainshape.domain.errors import (
+    Internal,
+    InvalidArgument,
+    TrainshapeError,
+    refuse,
+)
+from trainshape.server.access import Access, confine
+from trainshape.server.places import Places
+from trainshape.telemetry.logs import Logger
+from trainshape.telemetry.metrics import Metrics
+from trainshape.telemetry.traces import Traces
+from trainshape.wire.limits import limit_violations
+from trainshape.wire.status import DETAILS_KEY, write_status
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+_MOST_REQUEST_ID_CHARACTERS = 128
+_LARGE_REQUEST_BYTES = 32 * 1024
+
+
+class Call(NamedTuple):
+    """What a servicer's method gets beside its request."""
+
+    request_id: str
+    caller: Caller
+    request_bytes: int
+
+
+class Pipeline:
+    def __init__(
+        self, access: Access, log: Logger, metrics: Metrics, traces: Traces | None
+    ) -> None:
+        self._access = access
+        self._log = log
+        self._metrics = metrics
+        self._traces = traces
+        prefix = secrets.token_hex(6)
+        self._new_ids = (f"{prefix}-{number}" for number in itertools.count(1))
+
+    def handler(
+        self, method: MethodDescriptor, serve: Callable[..., Any], places: Places, *, walk: bool
+    ) -> "grpc.RpcMethodHandler[Any, Any]":
+        """Wrap `serve(request, call)`. With `walk`, the request's general limits are checked.
+
+        Requests arrive as bytes, so that nothing is parsed for a caller who is turned away.
+        """
+        name = method.name
+        request_type = message_factory.GetMessageClass(method.input_type)
+
+        async def read(payload: bytes, caller: Caller) -> Message:
+            if len(payload) > _LARGE_REQUEST_BYTES:
+                return await asyncio.to_thread(_read, request_type, payload, caller, walk)
+            return _read(request_type, payload, caller, walk)
+
+        async def unary(
+            payload: bytes, _context: Context, caller: Caller, request_id: str
+        ) -> bytes:
+            with places:
+                call = Call(request_id, caller, len(payload))
+                response = await serve(await read(payload, caller), call)
+                return response if isinstance(response, bytes) else response.SerializeToString()
+
+        async def stream(payload: bytes, context: Context, caller: Caller, request_id: str) -> None:
+            with places:
+                call = Call(request_id, caller, len(payload))
+                responses: AsyncIterator[Message] = serve(await read(payload, caller), call)
+                async for response in responses:
+                    await context.write(response.SerializeToString())
+
+        if method.server_streaming:
+            return grpc.unary_stream_rpc_method_handler(self.guard(name, stream))
+        return grpc.unary_unary_rpc_method_handler(self.guard(name, unary))
+
+    def guard(
+        self, method: str, body: Callable[[Any, Context, Caller, str], Awaitable[Any]]
+    ) -> Callable[[Any, Context], Awaitable[Any]]:
+        """Run `body` for callers who may call `method`, and turn its errors into statuses."""
+        latency = self._metrics.latency.labels(method)
+        succeeded = self._metrics.calls.labels(method, "OK")
+        traces = self._traces
+
+        async def guarded(request: Any, context: Context) -> Any:
+            started = time.perf_counter()
+            headers: dict[str, Any] = dict(context.invocation_metadata() or ())
+            request_id = headers.get("x-request-id", "")[:_MOST_REQUEST_ID_CHARACTERS]
+            request_id = request_id or next(self._new_ids)
+            span = traces.start(method, headers, request_id) if traces else None
+            code = "OK"
+            try:
+                caller = await self._access.admit(method, headers.get("authorization", ""))
+                return await body(request, context, caller, request_id)
+            except asyncio.CancelledError:
+                expired = context.time_remaining() == 0
+                code = "DEADLINE_EXCEEDED" if expired else "CANCELLED"
+                raise
+            except Exception as error:
+                code = self._fail(method, request_id, context, error)
+                return None
+            finally:
+                (succeeded if code == "OK" else self._metrics.calls.labels(method, code)).inc()
+                latency.observe(time.perf_counter() - started)
+                self._log.debug("call_finished", request_id=request_id, method=method, code=code)
+                if traces and span:
+                    traces.end(span, code)
+
+        return guarded
+
+    def _fail(self, method: str, request_id: str, context: Context, error: Exception) -> str:
+        if context.done():
+            return "CANCELLED"
+        if not isinstance(error, TrainshapeError):
+            self._log.error("call_failed", request_id=request_id, method=method, exc_info=error)
+            error = Internal("INTERNAL", "the server failed; its log has this request's id")
+        status = write_status(error, request_id)
+        context.set_code(grpc.StatusCode[error.code])
+        context.set_details(status.message)
+        context.set_trailing_metadata(((DETAILS_KEY, status.SerializeToString()),))
+        return error.code
+
+
+def _read(request_type: type[Message], payload: bytes, caller: Caller, walk: bool) -> Message:
+    try:
+        request = request_type.FromString(payload)
+    except DecodeError:
+        raise InvalidArgument(
+            "INVALID_REQUEST",
+            f"the request is not a {request_type.DESCRIPTOR.name}, or its text is not UTF-8",
+        ) from None
+    if caller.account:
+        confine(request, caller)
+    if walk:
+        refuse(limit_violations(request))
+    return request

@@ -1,0 +1,81 @@
+"""What writes did or would do, as messages."""
+
+from collections.abc import Sequence
+
+from trainshape.catalog.impact import Shift
+from trainshape.catalog.transaction import Outcome
+from trainshape.domain.changes import Action, Change, Event
+from trainshape.v1 import catalog_pb2 as pb
+from trainshape.wire.limits import MOST_MESSAGE_BYTES
+from trainshape.wire.resources import write_time, write_version
+from trainshape.wire.selection import write_job
+
+
+def write_event(event: Event) -> pb.Event:
+    return pb.Event(
+        revision=event.revision,
+        time=write_time(event.time),
+        actor=event.actor,
+        action=pb.Action.Value(event.action),
+        name=event.name,
+    )
+
+
+def write_impact(shifts: Sequence[Shift] | None) -> pb.Impact | None:
+    if shifts is None:
+        return None
+    impact = pb.Impact()
+    for demand, before, after in shifts:
+        entries = impact.changed if before and after else impact.fixed if after else impact.broken
+        entries.add(request=write_job(demand.job), count=demand.calls, before=before, after=after)
+    return impact
+
+
+def write_created(outcome: Outcome) -> pb.CreateVersionResponse:
+    version = write_version(outcome.version) if outcome.version else None
+    return pb.CreateVersionResponse(version=version, revision=outcome.revision)
+
+
+def write_validated(outcome: Outcome) -> pb.ValidateVersionResponse:
+    return pb.ValidateVersionResponse(
+        version=write_version(outcome.version) if outcome.version else None,
+        impact=write_impact(outcome.impact),
+        revision=outcome.revision,
+    )
+
+
+def write_revoked(outcome: Outcome) -> pb.RevokeVersionsResponse:
+    def named(action: Action) -> list[str]:
+        return sorted(change.name for change in outcome.changes if change.action is action)
+
+    return pb.RevokeVersionsResponse(
+        revoked=named(Action.REVOKED),
+        restored=named(Action.RESTORED),
+        impact=write_impact(outcome.impact),
+        revision=outcome.revision,
+    )
+
+
+def write_applied(outcome: Outcome) -> pb.ApplyCatalogResponse:
+    response = pb.ApplyCatalogResponse(
+        changes=map(_write_change, outcome.changes),
+        warnings=outcome.warnings,
+        impact=write_impact(outcome.impact),
+        revision=outcome.revision,
+    )
+    # The apply has happened, so its answer must get through.
+    if response.ByteSize() > MOST_MESSAGE_BYTES:
+        for change in response.changes:
+            change.ClearField("fields")
+            change.ClearField("replaces")
+        response.warnings.append("changed fields are left out: they don't fit one message")
+    return response
+
+
+def _write_change(change: Change) -> pb.Change:
+    return pb.Change(
+        action=pb.Action.Value(change.action),
+        name=change.name,
+        fields=[pb.Change.Field(**field._asdict()) for field in change.fields],
+        replaces=change.replaces,
+    )
