@@ -1,4 +1,159 @@
-import hypothesis
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sysconfig
+from contextlib import ExitStack
+from typing import NamedTuple
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+import hypothesis
+import pytest
+
+from tests.support.postgres import Postgres, find_binaries
+from tests.support.servers import LocalServer, Loop, ServerProcess
+from trainshape.cli.app import main
+from trainshape.manifest import starter_catalog
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
 hypothesis.settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Fail the run if any test skips.")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--no-skips") and reporter.stats.get("skipped"):
+        reporter.write_line("\n--no-skips: a test was skipped, so this run fails", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session")
+def loop():
+    return Loop()
+
+
+@pytest.fixture(scope="session")
+def postgres_installed():
+    if not find_binaries():
+        pytest.skip("PostgreSQL is not installed (on Debian: apt-get install postgresql)")
+
+
+@pytest.fixture(scope="session")
+def postgres(postgres_installed):
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session", params=["sqlite", "postgresql"])
+def new_database(request, tmp_path_factory):
+    """Makes empty databases, and returns their URLs. A test that uses it runs on both kinds."""
+    if request.param == "postgresql":
+        return request.getfixturevalue("postgres").new_database
+    return lambda: f"sqlite:///{tmp_path_factory.mktemp('database')}/catalog.db"
+
+
+@pytest.fixture
+def start_server(loop, tmp_path):
+    """Starts servers in this process; on a new SQLite database, unless one is given."""
+    numbers = itertools.count()
+    with ExitStack() as stack:
+
+        def start(database=None, **settings):
+            database = database or f"sqlite:///{tmp_path}/catalog{next(numbers)}.db"
+            server = LocalServer(loop, database, **settings)
+            stack.callback(server.stop)
+            return server
+
+        yield start
+
+
+@pytest.fixture
+def spawn_server(tmp_path):
+    """Starts `trainshape serve ARGUMENTS` as processes of their own."""
+    numbers = itertools.count()
+    with ExitStack() as stack:
+
+        def spawn(*arguments, **options):
+            log = tmp_path / f"server{next(numbers)}.log"
+            server = ServerProcess(log, *arguments, cwd=tmp_path, **options)
+            stack.callback(server.stop)
+            return server
+
+        yield spawn
+
+
+@pytest.fixture
+def server(start_server, new_database):
+    """A server with an empty catalog, on each kind of database."""
+    return start_server(new_database())
+
+
+@pytest.fixture
+def client(server):
+    return server.client()
+
+
+@pytest.fixture(scope="session")
+def starter_server(loop, tmp_path_factory):
+    """A server with the starter catalog, on SQLite. Tests share it, so they must not write."""
+    server = LocalServer(loop, f"sqlite:///{tmp_path_factory.mktemp('starter')}/catalog.db")
+    server.client().apply_catalog(catalog=starter_catalog())
+    yield server
+    server.stop()
+
+
+class Ran(NamedTuple):
+    status: int
+    stdout: str
+    stderr: str
+
+    def json(self):
+        assert self.status == 0, self.stderr
+        return json.loads(self.stdout)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs `trainshape ARGUMENTS` in this process."""
+    for name in [name for name in os.environ if name.startswith("TRAINSHAPE_")]:
+        monkeypatch.delenv(name)
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exited:
+            main([str(argument) for argument in arguments])
+        return Ran(exited.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def grpcurl_path():
+    path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
+    return shutil.which("grpcurl", path=path) or pytest.skip(
+        "grpcurl is not installed (conda-forge and Homebrew have it)"
+    )
+
+
+@pytest.fixture(scope="session")
+def grpcurl(grpcurl_path):
+    """Runs `grpcurl -plaintext ARGUMENTS`, with `request` as its JSON body."""
+
+    def run(*arguments, request=None):
+        body = [] if request is None else ["-d", json.dumps(request)]
+        done = subprocess.run(
+            [grpcurl_path, "-plaintext", *body, *arguments], capture_output=True, text=True
+        )
+        return Ran(done.returncode, done.stdout, done.stderr)
+
+    return run

@@ -1,7 +1,7 @@
 """What commands print. Users' text is shown as text: never as markup or escape codes."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
@@ -38,6 +38,18 @@ def table(*headers: str) -> Table:
     for header in headers:
         result.add_column(header, overflow="fold")
     return result
+
+
+def print_columns(rows: Sequence[Sequence[object]], indent: str = "") -> None:
+    """Aligned text, never folded: it stays quick for 100,000 rows, and names can be copied."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def print_json(message: Message, *, indent: int | None = 2) -> None:

@@ -1,0 +1,163 @@
+"""`apply`, `validate` and `revoke`: changing the catalog, with a preview."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from trainshape.cli.files import CatalogPaths, CsvAccount, print_warnings
+from trainshape.cli.options import MOST_INT64, Connection
+from trainshape.cli.output import JsonFlag, counted, plain, print_json, progress
+from trainshape.cli.plan_view import print_changes, print_impact
+from trainshape.data import builtin_accelerators
+from trainshape.domain.accelerators import AcceleratorDirectory
+from trainshape.domain.catalogs import Reference
+from trainshape.domain.errors import FailedPrecondition, NotFound
+from trainshape.domain.snapshots import EvidenceKind
+from trainshape.v1 import catalog_pb2 as pb
+from trainshape.v1.resources_pb2 import Evidence
+from trainshape.wire.resources import read_accelerator, read_model
+
+if TYPE_CHECKING:
+    from trainshape.client import Client
+
+
+@dataclasses.dataclass(frozen=True)
+class Write:
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the change and whom it would hurt; make none.")
+    ] = False
+    fail_on_broken: Annotated[
+        bool,
+        typer.Option(
+            "--fail-on-broken", help="Exit 1, changing nothing, if a request would break."
+        ),
+    ] = False
+    expected_revision: Annotated[
+        int | None,
+        typer.Option(min=0, max=MOST_INT64, help="Refuse unless the catalog is at this revision."),
+    ] = None
+    as_json: JsonFlag = False
+
+    def send(self, rpc: Callable[[Any], Any], request: Any, show: Callable[[Any], None]) -> None:
+        """Make the write, or preview it, or preview it and make it only if nothing breaks."""
+        if self.expected_revision is not None:
+            request.expected_revision = self.expected_revision
+        request.dry_run = self.dry_run or self.fail_on_broken
+        with progress("Waiting for the server"):
+            response = rpc(request)
+            broken = len(response.impact.broken) if self.fail_on_broken else 0
+            if request.dry_run and not (self.dry_run or broken):
+                # The catalog must still be the one that the preview saw.
+                request.dry_run, request.expected_revision = False, response.revision
+                response = rpc(request)
+        if self.as_json:
+            print_json(response)
+        else:
+            show(response)
+            if request.dry_run:
+                print_impact(response.impact)
+                print(f"\nNothing was changed. The catalog is at revision {response.revision}.")
+            else:
+                print(f"The catalog is at revision {response.revision}.")
+        if broken:
+            message = f"{counted(broken, 'recorded request')} would break"
+            raise FailedPrecondition("REQUESTS_WOULD_BREAK", message)
+
+
+def apply(
+    paths: CatalogPaths,
+    write: Write,
+    connection: Connection,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Revoke what the files leave out of their accounts.")
+    ] = False,
+    account: CsvAccount = "starter",
+) -> None:
+    """Make the catalog agree with files, all or nothing.
+
+    Example: trainshape apply examples/catalog.yaml --dry-run
+    """
+    from trainshape.manifest import load
+
+    def show(response: pb.ApplyCatalogResponse) -> None:
+        for warning in response.warnings:
+            typer.echo(f"warning: {plain(warning)}", err=True)
+        print_changes(response.changes)
+        if not response.changes:
+            print("The catalog agrees with the files already.")
+
+    with connection.client() as client:
+        # Checked here as well, since a status has room for only a few errors and no lines.
+        with progress("Reading and checking"):
+            manifest = load(paths, account, known=_reference(client))
+        print_warnings(manifest.warnings)
+        request = pb.ApplyCatalogRequest(catalog=manifest.catalog, prune=prune)
+        write.send(client.apply_catalog, request, show)
+
+
+def validate(
+    name: Annotated[str, typer.Argument(help="The version.")],
+    uri: Annotated[str, typer.Option(help="Where the run or the publication can be seen.")],
+    write: Write,
+    connection: Connection,
+    kind: Annotated[
+        EvidenceKind, typer.Option(case_sensitive=False, help="You ran it, or others published it.")
+    ] = EvidenceKind.RUN,
+    note: Annotated[str, typer.Option(help="Free text.")] = "",
+    throughput: Annotated[float, typer.Option(help="Tokens a second on each accelerator.")] = 0,
+    reinstate: Annotated[
+        bool, typer.Option("--reinstate", help="Allow a revoked version to come back.")
+    ] = False,
+) -> None:
+    """Make a version its shape's latest validated one. On an older version, this rolls back.
+
+    Example: trainshape validate accounts/acme/trainingShapes/qwen3-8b/versions/2 --uri URL
+    """
+    evidence = Evidence(
+        kind=Evidence.Kind.Value(kind), uri=uri, note=note, tokens_per_second_per_accelerator=throughput
+    )
+    request = pb.ValidateVersionRequest(name=name, evidence=evidence, reinstate=reinstate)
+    with connection.client() as client:
+        write.send(
+            client.validate_version,
+            request,
+            lambda response: print(f"~ {response.version.name} (latest validated)"),
+        )
+
+
+def revoke(
+    write: Write,
+    connection: Connection,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="The versions.")
+    ] = None,
+    filter: Annotated[str, typer.Option(help="Instead of names: all that match.")] = "",
+    reason: Annotated[str, typer.Option(help="Why; kept with each version.")] = "",
+) -> None:
+    """Withdraw versions. A shape falls back on the version that was validated before.
+
+    Example: trainshape revoke --filter 'snapshot.trainer_image_tag="1.10"' --reason 'NaN loss'
+    """
+    if bool(names) == bool(filter):
+        raise typer.BadParameter("give either names or --filter")
+
+    def show(response: pb.RevokeVersionsResponse) -> None:
+        print_changes(
+            [pb.Change(action=pb.REVOKED, name=name) for name in response.revoked]
+            + [pb.Change(action=pb.RESTORED, name=name) for name in response.restored]
+        )
+
+    request = pb.RevokeVersionsRequest(names=names, filter=filter, reason=reason)
+    with connection.client() as client:
+        # A typo in the filter must not pass for a bad image pulled.
+        if filter.strip() and not next(client.list_versions(filter=filter, page_size=1), None):
+            raise NotFound("VERSION_NOT_FOUND", "no version matches the filter")
+        write.send(client.revoke_versions, request, show)
+
+
+def _reference(client: "Client") -> Reference:
+    accelerators = map(read_accelerator, client.list_accelerators())
+    models = {model.base_model: read_model(model) for model in client.list_models(page_size=1000)}
+    return Reference(AcceleratorDirectory(accelerators, builtin_accelerators().ambiguous), models)

@@ -1,0 +1,140 @@
+"""Options that several commands share. A parameter whose type is a dataclass is such a group."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from trainshape.domain.jobs import Ranking, TrainerRole
+from trainshape.v1.selection_pb2 import SelectShapeRequest
+
+if TYPE_CHECKING:
+    from trainshape.client import Client
+
+MOST_INT32 = 2**31 - 1
+MOST_INT64 = 2**63 - 1
+_MOST_SECONDS = 10**7
+
+
+def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """The command with each group's fields in place of the group, as typer wants them."""
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+            parameters += inspect.signature(groups[parameter.name]).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        for name, group in groups.items():
+            fields = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+            values[name] = group(**fields)
+        command(**values)
+
+    flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    expanded.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return expanded
+
+
+def _connection(*flags: str, **details: Any) -> Any:
+    return typer.Option(*flags, rich_help_panel="Connection", **details)
+
+
+@dataclasses.dataclass(frozen=True)
+class Connection:
+    target: Annotated[str, _connection(metavar="HOST:PORT", help="The server.")] = "127.0.0.1:50051"
+    token: Annotated[
+        str, _connection(help="A token or a JWT. The variable keeps it out of `ps`.")
+    ] = ""
+    tls: Annotated[bool, _connection("--tls", help="Use TLS, with the public roots.")] = False
+    tls_ca: Annotated[Path | None, _connection(help="Use TLS, and trust this CA.")] = None
+    client_cert: Annotated[Path | None, _connection(help="A certificate for mutual TLS.")] = None
+    client_key: Annotated[Path | None, _connection(help="Its key.")] = None
+    timeout: Annotated[
+        float | None, _connection(min=0, max=_MOST_SECONDS, help="Seconds to wait for an answer.")
+    ] = None
+
+    def client(self) -> "Client":
+        from trainshape.client import Client, Tls
+
+        files = (self.tls_ca, self.client_cert, self.client_key)
+        tls = Tls(*files) if self.tls or any(files) else None
+        return Client(self.target, token=self.token, tls=tls, timeout=self.timeout)
+
+
+def _job(*flags: str, **details: Any) -> Any:
+    return typer.Option(*flags, rich_help_panel="Job", show_default=False, **details)
+
+
+def _count(*flags: str, **details: Any) -> Any:
+    return _job(*flags, min=0, max=MOST_INT32, metavar="N", **details)
+
+
+def _fact(**details: Any) -> Any:
+    panel = "A model that the catalog doesn't hold"
+    return typer.Option(rich_help_panel=panel, show_default=False, **details)
+
+
+@dataclasses.dataclass(frozen=True)
+class JobOptions:
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="Such as Qwen/Qwen3-8B.")]
+    accelerator: Annotated[
+        list[str] | None, _job(help="In any known spelling. Repeat it for others that will do.")
+    ] = None
+    exclude_accelerator: Annotated[list[str] | None, _job(help="Never use this one.")] = None
+    max_seq_len: Annotated[int, _count(help="The longest sequence, in tokens.")] = 0
+    lora_rank: Annotated[int, _count(help="Above 0, train LoRA adapters.")] = 0
+    role: Annotated[TrainerRole | None, _job(case_sensitive=False, help="The model's role.")] = None
+    max_node_count: Annotated[int, _count(help="At most this many nodes.")] = 0
+    max_accelerator_count: Annotated[int, _count(help="At most this many on each node.")] = 0
+    precision: Annotated[str, _job(help="The weights' precision, such as BF16.")] = ""
+    deployment_shape: Annotated[str, _job(help="The deployment that the shape must name.")] = ""
+    run_evidence_only: Annotated[
+        bool, _job("--run-evidence-only", help="Only shapes that the catalog's owner ran.")
+    ] = False
+    account: Annotated[str, _job(help="The job's account, whose private shapes count too.")] = ""
+    public_only: Annotated[bool, _job("--public-only", help="Only public shapes.")] = False
+    shape_account: Annotated[str, _job(help="Only shapes that this account owns.")] = ""
+    training_shape: Annotated[str, _job(help="Pin a shape or a version, by name.")] = ""
+    allow_compatible: Annotated[
+        bool, _job("--allow-compatible", help="Also shapes of slightly larger, similar models.")
+    ] = False
+    ranking: Annotated[Ranking | None, _job(case_sensitive=False, help="What is best.")] = None
+    max_alternatives: Annotated[int, _count(help="Show this many runners-up.")] = 0
+    max_staleness: Annotated[
+        float, _job(min=0, max=_MOST_SECONDS, help="Accept a catalog this many seconds old.")
+    ] = 0
+    derived_from: Annotated[str, _fact(help="The model that it is a fine-tune of.")] = ""
+    model_type: Annotated[str, _fact(help="Its architecture, such as llama.")] = ""
+    parameter_count: Annotated[int, _fact(min=0, max=MOST_INT64, help="Its parameters.")] = 0
+    attention_heads: Annotated[int, _fact(min=0, max=MOST_INT32, help="Its attention heads.")] = 0
+
+    def request(self) -> SelectShapeRequest:
+        preferred, *alternatives = self.accelerator or [""]
+        facts = {
+            "derived_from": self.derived_from,
+            "model_type": self.model_type,
+            "parameter_count": self.parameter_count,
+            "num_attention_heads": self.attention_heads,
+        }
+        fields: dict[str, Any] = {
+            "base_model": self.model,
+            "accelerator_type": preferred,
+            "alternative_accelerator_types": alternatives,
+            "excluded_accelerator_types": self.exclude_accelerator,
+            "trainer_role": self.role,
+            "base_model_weight_precision": self.precision,
+            "model": facts if any(facts.values()) else None,
+            "max_staleness": timedelta(seconds=self.max_staleness) if self.max_staleness else None,
+        }
+        same_name = vars(self).keys() & SelectShapeRequest.DESCRIPTOR.fields_by_name.keys()
+        return SelectShapeRequest(**{name: getattr(self, name) for name in same_name} | fields)

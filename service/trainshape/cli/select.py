@@ -1,0 +1,95 @@
+"""`select` and `explain`."""
+
+from typing import Annotated
+
+import typer
+
+from trainshape.cli import describe
+from trainshape.cli.options import MOST_INT64, Connection, JobOptions
+from trainshape.cli.output import JsonFlag, counted, plain, print_columns, print_json
+from trainshape.v1.selection_pb2 import (
+    ExplainSelectionRequest,
+    ExplainSelectionResponse,
+    SelectShapeResponse,
+)
+
+_SHOWN_CANDIDATES = 8
+
+
+def select(job: JobOptions, connection: Connection, as_json: JsonFlag = False) -> None:
+    """Get the best validated shape for a job, or exit 1 if none fits.
+
+    Example: trainshape select Qwen/Qwen3-8B --accelerator H100 --max-seq-len 4096
+    """
+    with connection.client() as client:
+        answer = client.select_shape(job.request())
+    if as_json:
+        print_json(answer)
+        return
+    revision = f"{answer.revision} (perhaps stale)" if answer.stale else answer.revision
+    describe.print_version(
+        answer.version,
+        [
+            ("match", SelectShapeResponse.Match.Name(answer.match)),
+            ("revision", revision),
+            *(("alternative", version.name) for version in answer.alternatives),
+        ],
+    )
+
+
+def explain(
+    job: JobOptions,
+    connection: Connection,
+    revision: Annotated[
+        int | None,
+        typer.Option(min=0, max=MOST_INT64, help="Ask what the catalog answered then."),
+    ] = None,
+    show_all: Annotated[
+        bool, typer.Option("--all", help="List every version, not only the nearest.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show why a job gets what it gets: what each version fails, and what would succeed.
+
+    Example: trainshape explain Qwen/Qwen3-8B --accelerator B200
+    """
+    with connection.client() as client:
+        request = ExplainSelectionRequest(request=job.request(), revision=revision)
+        explanation = client.explain_selection(request)
+    if as_json:
+        print_json(explanation)
+        return
+    if explanation.HasField("selection"):
+        print(f"At revision {explanation.revision} it gets {explanation.selection.version.name}")
+    else:
+        print(f"At revision {explanation.revision} nothing fits.")
+        _print_hints(explanation)
+    _print_candidates(explanation, None if show_all else _SHOWN_CANDIDATES)
+
+
+def _print_hints(explanation: ExplainSelectionResponse) -> None:
+    if explanation.hints:
+        print("\nWith one change:")
+        for hint in explanation.hints:
+            print(f"  {plain(hint.description)}")
+    elif explanation.candidates:
+        print("No single change to the request would help.")
+
+
+def _print_candidates(explanation: ExplainSelectionResponse, most: int | None) -> None:
+    if not explanation.candidates:
+        print("The catalog has no version for this model. Names are compared exactly.")
+        return
+    shown = explanation.candidates[:most]
+    rows: list[tuple[str, ...]] = [("FAILS", *describe.SNAPSHOT_HEADERS, "VERSION")]
+    for candidate in shown:
+        version = candidate.version
+        failed = [
+            describe.standing(version) if each == "state" else each for each in candidate.failed
+        ]
+        cells = describe.snapshot_cells(version.snapshot)
+        rows.append((", ".join(failed) or "(fits)", *cells, version.name))
+    print()
+    print_columns(rows)
+    if hidden := explanation.candidate_count - len(shown):
+        print(f"and {counted(hidden, 'more version')}" + ("; --all lists them" if most else ""))

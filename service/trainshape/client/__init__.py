@@ -1,0 +1,45 @@
+"""The Python client.
+
+    with Client("127.0.0.1:50051") as client:
+        answer = client.select_shape(base_model="Qwen/Qwen3-8B", accelerator_type="H100")
+
+Each method takes its request's fields as keywords, or the request message itself.
+"""
+
+from trainshape.client.aio import AsyncClient
+from trainshape.client.blocking import Client
+from trainshape.client.channel import Tls
+from trainshape.domain.errors import (
+    Aborted,
+    ConstraintViolated,
+    DeadlineExceeded,
+    FailedPrecondition,
+    Internal,
+    InvalidArgument,
+    NotFound,
+    NoTrainingConfiguration,
+    PermissionDenied,
+    ResourceExhausted,
+    TrainshapeError,
+    Unauthenticated,
+    Unavailable,
+)
+
+__all__ = [
+    "Aborted",
+    "AsyncClient",
+    "Client",
+    "ConstraintViolated",
+    "DeadlineExceeded",
+    "FailedPrecondition",
+    "Internal",
+    "InvalidArgument",
+    "NoTrainingConfiguration",
+    "NotFound",
+    "PermissionDenied",
+    "ResourceExhausted",
+    "Tls",
+    "TrainshapeError",
+    "Unauthenticated",
+    "Unavailable",
+]

@@ -1,0 +1,62 @@
+"""How both clients connect: channel options, TLS, headers, and errors."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from trainshape.domain.errors import InvalidArgument, TrainshapeError
+from trainshape.wire.limits import MOST_MESSAGE_BYTES
+from trainshape.wire.status import DETAILS_KEY, read_status
+
+DEFAULT_TARGET = "127.0.0.1:50051"
+
+OPTIONS = [
+    ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MOST_MESSAGE_BYTES),
+    # With a name that resolves to several replicas, use them all.
+    ("grpc.lb_policy_name", "round_robin"),
+    # gRPC's own backoff grows to two minutes, which a restart of a few seconds doesn't deserve.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 2000),
+    # Without pings, a watch on a server that has vanished would wait for ever.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # A new client should not inherit the backoff of an old one's connection.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Paths of PEM files. Without `ca`, the usual public roots are trusted."""
+
+    ca: str | Path | None = None
+    cert: str | Path | None = None
+    """With `key`, for mutual TLS."""
+    key: str | Path | None = None
+
+    def credentials(self) -> grpc.ChannelCredentials:
+        if bool(self.cert) != bool(self.key):
+            raise InvalidArgument("INVALID_SETTINGS", "a TLS certificate and its key go together")
+        ca, key, cert = (
+            Path(p).read_bytes() if p else None for p in (self.ca, self.key, self.cert)
+        )
+        return grpc.ssl_channel_credentials(ca, key, cert)
+
+
+def header(name: str, value: str, what: str) -> tuple[str, str]:
+    # gRPC's own complaint would repeat the value, which may be a token.
+    if not (value.isascii() and value.isprintable()):
+        raise InvalidArgument("INVALID_SETTINGS", f"{what} must be printable ASCII")
+    return name, value
+
+
+def typed_error(error: Any, target: str) -> TrainshapeError:
+    """Ours, for a `grpc.RpcError` of either the blocking or the asyncio kind."""
+    packed = dict(iter(error.trailing_metadata() or ())).get(DETAILS_KEY)
+    message = error.details() or error.code().name
+    if packed is None and error.code() is grpc.StatusCode.UNAVAILABLE:
+        message = f"can't reach a trainshape server at {target}: {message}"
+    return read_status(error.code(), message, packed)

@@ -1,0 +1,125 @@
+"""The third check: the client holds the server's answer against its own request."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from trainshape.client.retries import is_passing
+from trainshape.data import builtin_accelerators
+from trainshape.domain.accelerators import AcceleratorDirectory
+from trainshape.domain.errors import ConstraintViolated, DeadlineExceeded, TrainshapeError
+from trainshape.v1 import resources_pb2 as resources
+from trainshape.v1.launch_pb2 import PlanLaunchRequest
+from trainshape.v1.resources_pb2 import TrainingShapeVersion
+from trainshape.v1.selection_pb2 import (
+    BatchSelectShapesRequest,
+    SelectShapeRequest,
+    SelectShapeResponse,
+)
+from trainshape.wire.resources import read_accelerator
+
+_SPELLED = frozenset({"accelerator_type", "excluded_accelerator_types"})
+
+
+class AnswerCheck:
+    """Starts with the built-in accelerator spellings, and learns the catalog's if they fail it."""
+
+    def __init__(self, *, has_token: bool) -> None:
+        self._accelerators = builtin_accelerators()
+        self._has_token = has_token
+
+    def needs_spellings(self, request: Any, response: Any) -> bool:
+        return any(_SPELLED.intersection(broken) for _, broken in self._faults(request, response))
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """A server that won't list its accelerators is judged by the spellings known so far."""
+        try:
+            yield
+        except TrainshapeError as error:
+            if is_passing(error) or isinstance(error, DeadlineExceeded):
+                raise
+
+    def learn(self, accelerators: Iterable[resources.Accelerator]) -> None:
+        known = map(read_accelerator, accelerators)
+        self._accelerators = AcceleratorDirectory(known, self._accelerators.ambiguous)
+
+    def enforce(self, request: Any, response: Any) -> None:
+        for name, broken in self._faults(request, response):
+            fields = ", ".join(broken)
+            raise ConstraintViolated(
+                "CONSTRAINT_VIOLATED",
+                f"the server answered with {name!r}, which breaks the request's {fields}",
+                {"name": name, "fields": fields},
+            )
+
+    def _faults(self, request: Any, response: Any) -> Iterator[tuple[str, list[str]]]:
+        pairs: Iterable[tuple[SelectShapeRequest, SelectShapeResponse]] = ()
+        if isinstance(request, SelectShapeRequest):
+            pairs = [(request, response)]
+        elif isinstance(request, PlanLaunchRequest):
+            pairs = [(request.job, response.selection)]
+        elif isinstance(request, BatchSelectShapesRequest):
+            if len(request.requests) != len(response.responses):
+                yield f"{len(response.responses)} answers", ["requests"]
+            pairs = zip(request.requests, response.responses, strict=False)
+        for job, answer in pairs:
+            for place, version in enumerate((answer.version, *answer.alternatives)):
+                holds = _constraints(job, version, self._accelerators)
+                if self._has_token and not job.account:
+                    # The token may carry an account, which the client can't see.
+                    del holds["account"]
+                if place == 0:
+                    holds["base_model"] = _match_holds(job, answer)
+                    holds["max_staleness"] = job.HasField("max_staleness") or not answer.stale
+                if broken := [field for field, held in holds.items() if not held]:
+                    yield version.name, broken
+
+
+def _match_holds(job: SelectShapeRequest, answer: SelectShapeResponse) -> bool:
+    """Lineage and models' facts are the catalog's, so only the kind of match can be checked."""
+    if answer.version.snapshot.base_model == job.base_model:
+        return True
+    return answer.match == answer.DERIVED or (
+        answer.match == answer.COMPATIBLE and job.allow_compatible
+    )
+
+
+def _constraints(
+    job: SelectShapeRequest, version: TrainingShapeVersion, accelerators: AcceleratorDirectory
+) -> dict[str, bool]:
+    """Whether each constraint holds, by its request field."""
+    snapshot = version.snapshot
+    shape = version.name.rpartition("/versions/")[0]
+    owner = version.name.removeprefix("accounts/").partition("/")[0]
+    mode = resources.FORWARD_ONLY if job.trainer_role == job.REFERENCE else resources.POLICY_TRAINER
+    wanted = [each for each in (job.accelerator_type, *job.alternative_accelerator_types) if each]
+    # A spelling that the client doesn't know could be this very type.
+    excluded = [accelerators.types_spelled(each) for each in job.excluded_accelerator_types]
+    deployment = snapshot.deployment_shape_version
+    return {
+        "lora_rank": not job.lora_rank or snapshot.trainer_mode == resources.LORA_TRAINER,
+        "trainer_role": job.lora_rank > 0 or snapshot.trainer_mode == mode,
+        "max_seq_len": snapshot.max_supported_context_length >= job.max_seq_len,
+        "accelerator_type": not wanted
+        or any(snapshot.accelerator_type in accelerators.types_spelled(each) for each in wanted),
+        "excluded_accelerator_types": all(
+            types and snapshot.accelerator_type not in types for types in excluded
+        ),
+        "max_node_count": not job.max_node_count or snapshot.node_count <= job.max_node_count,
+        "max_accelerator_count": not job.max_accelerator_count
+        or snapshot.accelerator_count <= job.max_accelerator_count,
+        "base_model_weight_precision": job.base_model_weight_precision.casefold()
+        in ("", snapshot.base_model_weight_precision.casefold()),
+        "deployment_shape": job.deployment_shape
+        in ("", deployment, deployment.partition("/versions/")[0]),
+        "run_evidence_only": not job.run_evidence_only
+        or version.evidence.kind == resources.Evidence.RUN,
+        "account": version.public or job.account == owner,
+        "public_only": version.public or not job.public_only,
+        "shape_account": job.shape_account in ("", owner),
+        "training_shape": job.training_shape
+        in ("", version.name, shape, f"{shape}/versions/latest"),
+        "state": version.state == version.VALIDATED
+        and (version.latest_validated or job.training_shape == version.name),
+    }
