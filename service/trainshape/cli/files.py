@@ -7,23 +7,29 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trainshape.cli.output import JsonFlag, progress
+from trainshape.cli.options import Connection
+from trainshape.cli.output import JsonFlag, counted, print_json, progress
 from trainshape.data import builtin_accelerators
 from trainshape.domain.catalogs import Reference
+from trainshape.v1.catalog_pb2 import ExportCatalogRequest
 
 if TYPE_CHECKING:
     from trainshape.manifest import Manifest, Problem
 
 CatalogPaths = Annotated[
     list[Path],
-    typer.Argument(metavar="PATH...", help="YAML, JSON or CSV files, or folders of them."),
+    typer.Argument(metavar="PATH", help="YAML, JSON or CSV files, or folders of them."),
 ]
 CsvAccount = Annotated[
     str, typer.Option("--account", help="The account of CSV rows that don't name one.")
 ]
 
 
-def lint(paths: CatalogPaths, account: CsvAccount = "starter", as_json: JsonFlag = False) -> None:
+def lint(
+    paths: CatalogPaths,
+    account: CsvAccount = "starter",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
     """Check catalog files without a server, and list every error by file, line and field.
 
     It knows the built-in accelerators, and the accelerators and models in the files.
@@ -46,6 +52,24 @@ def lint(paths: CatalogPaths, account: CsvAccount = "starter", as_json: JsonFlag
     else:
         print_warnings(manifest.warnings)
         typer.echo(_summary(manifest))
+
+
+def export(connection: Connection, as_json: JsonFlag = False) -> None:
+    """Print the catalog as YAML that `apply` takes back, in a fixed order so that it diffs well.
+
+    It holds each shape's latest validated version, or else its newest draft.
+
+    Example: trainshape export > catalog.yaml
+    """
+    from trainshape.manifest import dump
+
+    with connection.client() as client, progress("Exporting"):
+        response = client.export_catalog(ExportCatalogRequest())
+        text = "" if as_json else dump(response.catalog)
+    if as_json:
+        print_json(response)
+    else:
+        _print_file(text)
 
 
 def schema() -> None:
@@ -79,15 +103,11 @@ def _print_report(errors: Iterable["Problem"], warnings: Iterable["Problem"]) ->
 def _summary(manifest: "Manifest") -> str:
     catalog = manifest.catalog
     drafts = sum(not shape.HasField("evidence") for shape in catalog.shapes)
-    shapes = _count(len(catalog.shapes), "shape")
+    shapes = counted(len(catalog.shapes), "shape")
     if drafts:
         shapes += f" ({drafts:,} without evidence)"
     return (
-        f"No errors in {_count(len(manifest.files), 'file')}: {shapes}, "
-        f"{_count(len(catalog.models), 'model')}, "
-        f"{_count(len(catalog.accelerators), 'accelerator')}."
+        f"No errors in {counted(len(manifest.files), 'file')}: {shapes}, "
+        f"{counted(len(catalog.models), 'model')}, "
+        f"{counted(len(catalog.accelerators), 'accelerator')}."
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
