@@ -33,7 +33,6 @@ def test_a_shape_gives_the_budget():
     ("context_length", "fields", "reason"),
     [
         (None, {"data_parallel_size": 131_073, "token_budget": 5}, "LIMIT_EXCEEDED"),
-        (None, {"strategy": 9}, "INVALID_REQUEST"),
         (None, {"token_budget": 5}, "INVALID_BUDGET"),
         (None, {"allow_oversize": True}, "INVALID_BUDGET"),
         (None, {"warmup_steps": -1}, "INVALID_BUDGET"),

@@ -1,0 +1,153 @@
+"""Batch planning against lightbinpack's native packer and LLaMA-Factory's queue."""
+
+import math
+import runpy
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.peers import install_peer
+from benchmarks.report import Section, Target
+from trainshape.batching import TextBatchingQueue, plan_batches
+
+BUDGET = 8192
+DISTRIBUTIONS = ("log-normal", "uniform")
+
+METHOD = """
+The budget is 8,192 tokens. Lengths are log-normal (median 500, sigma 1, clipped to the budget) or
+uniform up to the budget, and at least 2, since LLaMA-Factory drops one-token samples. Times are
+the least CPU time of several runs (one, at a buffer of 10,000), taken in turn with the peer's.
+
+`BEST_FIT` is compared with `obfd` of lightbinpack 0.1.1 (C++). Both get the same Python list. Our
+time includes checking the lengths and shuffling the batches, which `obfd` does not do; it returns
+lists, and we return arrays.
+
+`QUEUE` and our `TextBatchingQueue` are compared with the queue of LLaMA-Factory 0.9.4, and the run
+fails unless all three give the same batches. The queues get masks whose sum is already known, so
+that only batching is timed: summing real masks adds the same time to both.
+
+Memory is the peak that `tracemalloc` sees (numpy's arrays included) while `BEST_FIT` plans
+5,000,000 samples, from the caller's list to the finished plan.
+"""
+
+Row = tuple[str, ...]
+
+
+def _lengths(distribution: str, count: int) -> list[int]:
+    random = np.random.default_rng(0)
+    if distribution == "uniform":
+        drawn = random.integers(2, BUDGET + 1, count)
+    else:
+        drawn = random.lognormal(np.log(500), 1, count).clip(2, BUDGET).astype(np.int64)
+    return list(drawn.tolist())
+
+
+def _race(rounds: int, *runners: Callable[[], Any]) -> tuple[list[float], list[Any]]:
+    """Each runner's best time, and its result. They take turns, so a busy spell slows them all."""
+    times, results = [math.inf] * len(runners), [None] * len(runners)
+    for _ in range(rounds):
+        for index, runner in enumerate(runners):
+            results[index] = None  # freeing the last result is not timed
+            start = time.process_time()
+            results[index] = runner()
+            times[index] = min(times[index], time.process_time() - start)
+    return times, results
+
+
+def _row(what: str, ours: float, peer: float, batches: int, peer_batches: int) -> Row:
+    return what, f"{ours * 1e3:,.0f}", f"{peer * 1e3:,.0f}", f"{batches:,}", f"{peer_batches:,}"
+
+
+def _best_fit() -> Iterator[Row | Target]:
+    sys.path.append(str(install_peer("lightbinpack==0.1.1")))
+    from lightbinpack import obfd
+
+    extra_batches = []
+    for count, rounds in (200_000, 10), (5_000_000, 3):
+        for distribution in DISTRIBUTIONS:
+            lengths = _lengths(distribution, count)
+            plan, peer_plan = partial(plan_batches, lengths, BUDGET), partial(obfd, lengths, BUDGET)
+            (ours, peer), plans = _race(rounds, plan, peer_plan)
+            batches, peer_batches = map(len, plans)
+            del plans  # the collector would walk the peer's lists during the next race
+            extra_batches.append(batches - peer_batches)
+            what = f"`BEST_FIT`, {count:,} {distribution}"
+            yield _row(what, ours, peer, batches, peer_batches)
+            if count == 200_000:
+                yield Target(f"{what}: time ÷ `obfd`'s", ours / peer, at_most=1.5)
+            else:
+                yield Target(f"{what}: speed ÷ `obfd`'s", peer / ours, at_least=3)
+                yield Target(f"{what}: peak MB", _peak_megabytes(plan), at_most=500)
+    yield Target("`BEST_FIT`: most batches beyond `obfd`'s", max(extra_batches), at_most=0)
+
+
+def _peak_megabytes(work: Callable[[], object]) -> float:
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1] / 1e6
+    finally:
+        tracemalloc.stop()
+
+
+class _SummedMask(int):
+    def sum(self, dtype: object = None) -> "_SummedMask":
+        return self
+
+    def item(self) -> int:
+        return self
+
+
+def _stream(queue_class: Any, items: list[dict[str, Any]], buffer_size: int) -> list[list[Any]]:
+    queue = queue_class(BUDGET, buffer_size)
+    batches: list[list[Any]] = []
+    for item in items:
+        queue.put_item(item)
+        while queue.is_full_filled():
+            batches.append(queue.get_micro_batch(len(batches)))
+    while not queue.empty():
+        batches.append(queue.get_micro_batch(len(batches)))
+    return batches
+
+
+def _queue() -> Iterator[Row | Target]:
+    # Run as a file: importing its package would need all of LLaMA-Factory's dependencies.
+    source = install_peer("llamafactory==0.9.4") / "llamafactory/v1/utils/batching_queue.py"
+    peer_class = runpy.run_path(str(source))["TextBatchingQueue"]
+    for buffer_size, bound, rounds in (500, 3, 3), (10_000, 10, 1):
+        for distribution in DISTRIBUTIONS:
+            lengths = _lengths(distribution, 15_000)
+            items = [
+                {"index": index, "input_ids": range(length), "attention_mask": _SummedMask(length)}
+                for index, length in enumerate(lengths)
+            ]
+            plan = partial(plan_batches, lengths, BUDGET, strategy="QUEUE", buffer_size=buffer_size)
+            streams = [
+                partial(_stream, queue_class, items, buffer_size)
+                for queue_class in (TextBatchingQueue, peer_class)
+            ]
+            (planned, streamed, peer), (our_plan, *outputs) = _race(rounds, plan, *streams)
+            batches = list(our_plan.for_rank(0))
+            for output in outputs:
+                if [[item["index"] for item in batch] for batch in output] != batches:
+                    raise AssertionError(f"the queues disagree at a buffer of {buffer_size}")
+            what = f"{len(lengths):,} {distribution}, buffer {buffer_size:,}"
+            yield _row(f"`QUEUE`, {what}", planned, peer, len(batches), len(batches))
+            yield _row(f"`TextBatchingQueue`, {what}", streamed, peer, len(batches), len(batches))
+            yield Target(f"`QUEUE`, {what}: speed ÷ the peer's", peer / planned, at_least=bound)
+
+
+def run() -> Section:
+    results = [*_best_fit(), *_queue()]
+    return Section(
+        "Batching",
+        METHOD,
+        ("samples", "ours, ms", "peer, ms", "our batches", "peer's batches"),
+        [result for result in results if not isinstance(result, Target)],
+        [result for result in results if isinstance(result, Target)],
+    )

@@ -1,0 +1,142 @@
+"""`batches`: plans the micro-batches for a file of sample lengths."""
+
+import math
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trainshape.cli.output import JsonFlag, print_columns, progress
+from trainshape.domain.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from trainshape.batching import BatchPlan
+
+_MOST_TOKENS = 2**31 - 1  # the response's fields are int32
+_BANDS = 10
+_BAR_WIDTH = 30
+
+
+class _Strategy(StrEnum):
+    """The library's names, which can't be imported without numpy."""
+
+    BEST_FIT = "BEST_FIT"
+    QUEUE = "QUEUE"
+
+
+def batches(
+    path: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE",
+            help="Sample lengths: one a line, CSV, JSON, JSON Lines or .npy; - for standard input.",
+        ),
+    ],
+    token_budget: Annotated[
+        int, typer.Option(min=1, max=_MOST_TOKENS, help="The tokens that a batch may hold.")
+    ],
+    strategy: Annotated[
+        _Strategy,
+        typer.Option(case_sensitive=False, help="Pack all samples, or stream them in order."),
+    ] = _Strategy.BEST_FIT,
+    data_parallel_size: Annotated[
+        int, typer.Option(min=0, help="The ranks that each take one batch a step.")
+    ] = 1,
+    warmup_steps: Annotated[
+        int, typer.Option(min=0, help="The steps over which the budget rises to its full size.")
+    ] = 0,
+    warmup_initial_tokens: Annotated[
+        int, typer.Option(min=0, help="The budget of step 0; 0 means 200, or the budget if less.")
+    ] = 0,
+    buffer_size: Annotated[
+        int, typer.Option(min=0, help="The samples that the queue chooses from.")
+    ] = 500,
+    seed: Annotated[int, typer.Option(min=0, help="Fixes the order of BEST_FIT's batches.")] = 0,
+    allow_oversize: Annotated[
+        bool,
+        typer.Option("--allow-oversize", help="Give a sample beyond the budget its own batch."),
+    ] = False,
+    column: Annotated[
+        str | None,
+        typer.Option(help="The CSV column or JSON key, unless it is length, num_tokens or alike."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Group samples into batches under a token budget, equally many for every rank.
+
+    It needs no server. Samples are numbered from 0, in the order of the file.
+
+    Example: trainshape batches examples/lengths.txt --token-budget 4096 --data-parallel-size 4
+    """
+    from trainshape.batching import plan_batches
+    from trainshape.cli.length_files import read_lengths
+
+    with progress("Planning"):
+        plan = plan_batches(
+            read_lengths(path, column),
+            token_budget,
+            strategy=strategy,
+            data_parallel_size=data_parallel_size,
+            warmup_steps=warmup_steps,
+            warmup_initial_tokens=warmup_initial_tokens,
+            buffer_size=buffer_size,
+            seed=seed,
+            allow_oversize=allow_oversize,
+        )
+    if not plan.steps:
+        # An empty file is far more often a failed export than a data set.
+        raise InvalidArgument("INVALID_FILE", "the file holds no sample lengths")
+    if as_json:
+        _print_json(plan)
+    else:
+        _print_summary(plan)
+        _print_histogram(plan)
+
+
+def _print_json(plan: "BatchPlan") -> None:
+    """A PlanBatchesResponse, a batch a line: protobuf's printer takes minutes for a large one."""
+    import orjson
+
+    separator = '{"batches":[\n'
+    for batch in plan:
+        sys.stdout.write(separator + orjson.dumps(batch._asdict()).decode())
+        separator = ",\n"
+    print(f'\n],"token_budget":{plan.token_budget},"efficiency":{plan.efficiency}}}', flush=True)
+
+
+def _print_summary(plan: "BatchPlan") -> None:
+    by_step = plan.tokens.reshape(plan.steps, plan.data_parallel_size)
+    rows = [
+        ("samples", f"{len(plan.samples):,}"),
+        ("tokens", f"{by_step.sum():,}"),
+        ("steps", f"{plan.steps:,}"),
+        ("batches", f"{len(plan):,}"),
+        ("fill", f"{plan.efficiency:.1%}"),
+    ]
+    if plan.data_parallel_size > 1:
+        totals = by_step.sum(axis=0)
+        gaps = by_step.max(axis=1) - by_step.min(axis=1)
+        rows += [
+            ("tokens a rank", f"{totals.min():,} to {totals.max():,}"),
+            ("spread in a step", f"{gaps.mean():,.0f} tokens on average, {gaps.max():,} at most"),
+        ]
+    if oversize := (plan.tokens > plan.token_budget).sum():
+        rows.append(("oversize", f"{oversize:,}, of up to {plan.tokens.max():,} tokens"))
+    print_columns(rows)
+
+
+def _print_histogram(plan: "BatchPlan") -> None:
+    import numpy as np
+
+    # Band b is above b tenths of the budget, up to b + 1 tenths. The last is for oversize batches.
+    counts = np.bincount(((plan.tokens * _BANDS - 1) // plan.token_budget).clip(max=_BANDS))
+    rows = [("share of budget", "batches", "")]
+    for band in reversed(range(np.flatnonzero(counts)[0], len(counts))):
+        low, high = band * 100 // _BANDS, (band + 1) * 100 // _BANDS
+        label = "over 100%" if band == _BANDS else f"{low}-{high}%"
+        bar = "#" * math.ceil(counts[band] * _BAR_WIDTH / counts.max())
+        rows.append((label, f"{counts[band]:,}", bar))
+    print()
+    print_columns(rows)

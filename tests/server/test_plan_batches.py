@@ -1,0 +1,58 @@
+import pytest
+
+from tests.batching import reference
+from tests.support.catalogs import apply, refused, shape, version_name
+from trainshape.batching import plan_batches
+from trainshape.domain.errors import NotFound
+
+
+@pytest.fixture(scope="module")
+def planner(starter_server):
+    return starter_server.client()
+
+
+@reference.every_case
+def test_case(planner, case):
+    def plan(request):
+        response = planner.plan_batches(**request)
+        return response.batches, response.efficiency
+
+    reference.check_case(case, plan)
+
+
+def test_a_large_call_gets_the_plan_and_the_errors_of_the_library(planner):
+    lengths = [1 + number * number % 997 for number in range(20_000)]
+    response = planner.plan_batches(sample_lengths=lengths, token_budget=2048, seed=7)
+    expected = plan_batches(lengths, 2048, seed=7).for_rank(0)
+    assert [list(batch.samples) for batch in response.batches] == list(expected)
+    with refused("SAMPLE_TOO_LONG", "sample 20000 has 2049") as caught:
+        planner.plan_batches(sample_lengths=[*lengths, 2049], token_budget=2048)
+    assert caught.value.metadata.items() >= {("sample", "20000"), ("count", "1")}
+
+
+def test_only_a_validated_version_gives_a_budget(client):
+    apply(client, shape("a", max_supported_context_length=100), shape("draft", evidence=None))
+    response = client.plan_batches(sample_lengths=[60, 100, 40], shape=version_name("a"))
+    assert (response.token_budget, len(response.batches)) == (100, 2)
+    with refused("SAMPLE_TOO_LONG"):
+        client.plan_batches(sample_lengths=[101], shape=version_name("a"))
+    client.revoke_versions(names=[version_name("a")], reason="runs out of memory")
+    for name in "a", "draft", "absent":
+        with refused("VERSION_NOT_FOUND", kind=NotFound):
+            client.plan_batches(sample_lengths=[1], shape=version_name(name))
+
+
+def test_a_strategy_that_the_server_does_not_know_is_refused(planner):
+    with refused("INVALID_REQUEST", "BEST_FIT, QUEUE"):
+        planner.plan_batches(sample_lengths=[1], token_budget=1, strategy=9)
+
+
+def test_grpcurl(starter_server, grpcurl):
+    request = {"sample_lengths": [30, 40, 20], "token_budget": 50, "strategy": "QUEUE"}
+    method = "trainshape.v1.PlanningService/PlanBatches"
+    response = grpcurl(starter_server.target, method, request=request).json()
+    assert response["batches"] == [
+        {"samples": [0, 2], "tokens": 50},
+        {"samples": [1], "tokens": 40, "step": 1},
+    ]
+    assert response["efficiency"] == 0.9
