@@ -1,7 +1,7 @@
 """From a shape and resolved slots to each node's command and each rank's place."""
 
 from trainshape.launch._commands import Launcher, Script
-from trainshape.launch._fit import check_accelerator, fitting
+from trainshape.launch._fit import check_accelerator, fits_on, none_fits
 from trainshape.launch._mesh import Axis
 from trainshape.launch._plan import LaunchPlan, Node, Rank, plan_launch
 
@@ -13,6 +13,7 @@ __all__ = [
     "Rank",
     "Script",
     "check_accelerator",
-    "fitting",
+    "fits_on",
+    "none_fits",
     "plan_launch",
 ]

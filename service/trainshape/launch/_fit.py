@@ -1,7 +1,6 @@
 """Which shapes a set of hosts can run."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from trainshape.domain.accelerators import AcceleratorDirectory
 from trainshape.domain.errors import InvalidArgument, quote
@@ -9,8 +8,6 @@ from trainshape.domain.jobs import Job
 from trainshape.domain.snapshots import Snapshot
 from trainshape.domain.versions import Version
 from trainshape.slots import ResolvedSlots
-
-_Candidate = TypeVar("_Candidate")
 
 # ROCm reads CUDA_VISIBLE_DEVICES too. On any other vendor's devices the mask would choose nothing.
 _VENDORS = ("NVIDIA", "AMD")
@@ -33,28 +30,26 @@ def check_accelerator(job: Job, accelerators: AcceleratorDirectory) -> None:
     raise InvalidArgument("INVALID_LAUNCH", problem)
 
 
-def fitting(
-    candidates: Sequence[_Candidate],
-    slots: ResolvedSlots,
-    version_of: Callable[[_Candidate], Version],
-) -> list[_Candidate]:
-    """The candidates that fit, in their order. If there are some and none fits, this raises."""
+def fits_on(slots: ResolvedSlots) -> Callable[[Snapshot], bool]:
+    """A test of whether `slots` has enough hosts, each with enough slots, for a shape."""
     widths = sorted(map(len, slots.hosts.values()), reverse=True)
 
     def fits(snapshot: Snapshot) -> bool:
         nodes = snapshot.node_count
         return nodes <= len(widths) and widths[nodes - 1] >= snapshot.accelerator_count
 
-    kept = [each for each in candidates if fits(version_of(each).snapshot)]
-    if candidates and not kept:
-        smallest = min(map(version_of, candidates), key=lambda v: v.snapshot.total_accelerators)
-        raise InvalidArgument(
-            "NOT_ENOUGH_SLOTS",
-            f"no shape for this job fits the hosts: the smallest, {smallest.name}, "
-            f"{_shortfall(smallest.snapshot, slots)}",
-            {"smallest_version": smallest.name},
-        )
-    return kept
+    return fits
+
+
+def none_fits(versions: Sequence[Version], slots: ResolvedSlots) -> InvalidArgument:
+    """The refusal for a job whose `versions` are all too large for `slots`."""
+    smallest = min(versions, key=lambda version: version.snapshot.total_accelerators)
+    return InvalidArgument(
+        "NOT_ENOUGH_SLOTS",
+        f"no shape for this job fits the hosts: the smallest, {smallest.name}, "
+        f"{_shortfall(smallest.snapshot, slots)}",
+        {"smallest_version": smallest.name},
+    )
 
 
 def take(snapshot: Snapshot, slots: ResolvedSlots) -> ResolvedSlots:

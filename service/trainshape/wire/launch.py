@@ -8,6 +8,7 @@ from trainshape.v1.selection_pb2 import SelectShapeResponse
 from trainshape.wire.limits import MOST_CHARACTERS, MOST_MESSAGE_BYTES
 from trainshape.wire.resources import by_number, read_snapshot
 
+_MOST_ARGUMENTS = 10_000
 _LAUNCHERS = by_number(launch.Launcher, PlanLaunchRequest.Launcher) | {0: launch.Launcher.TORCHRUN}
 
 
@@ -15,17 +16,18 @@ def read_script(request: PlanLaunchRequest) -> launch.Script:
     if request.launcher not in _LAUNCHERS:
         message = f"launcher must be {' or '.join(launch.Launcher)}, not {request.launcher}"
         raise InvalidArgument("INVALID_LAUNCH", message)
-    script = launch.Script(
-        tuple(request.command), _LAUNCHERS[request.launcher], request.master_port
-    )
-    for index, argument in enumerate(script.command):
+    if len(request.command) > _MOST_ARGUMENTS:
+        message = f"command has {len(request.command):,} items; the limit is {_MOST_ARGUMENTS:,}"
+        raise InvalidArgument("LIMIT_EXCEEDED", message)
+    command = tuple(request.command)
+    for index, argument in enumerate(command):
         if len(argument) > MOST_CHARACTERS:
             raise InvalidArgument(
                 "LIMIT_EXCEEDED",
                 f"command[{index}] has {len(argument):,} characters; "
                 f"the limit is {MOST_CHARACTERS:,}",
             )
-    return script
+    return launch.Script(command, _LAUNCHERS[request.launcher], request.master_port)
 
 
 def plan_launch(
