@@ -1,0 +1,116 @@
+"""`launch`: a job's plan, drawn for a person or as one node's line for a script."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from trainshape.cli import describe
+from trainshape.cli.options import Connection, JobOptions
+from trainshape.cli.output import JsonFlag, counted, plain, print_columns, print_json
+from trainshape.cli.slots import SlotOptions
+from trainshape.domain.errors import NotFound, quote
+from trainshape.launch import Launcher
+from trainshape.v1.launch_pb2 import PlanLaunchRequest, PlanLaunchResponse
+from trainshape.v1.selection_pb2 import SelectShapeResponse
+
+_SHOWN_NODES = 8
+_AXES = ("tp", "cp", "dp", "pp", "ep", "edp")
+
+
+def launch(
+    job: JobOptions,
+    command: Annotated[
+        list[str],
+        typer.Argument(metavar="COMMAND", help="After --, a Python script and its arguments."),
+    ],
+    hosts: SlotOptions,
+    connection: Connection,
+    launcher: Annotated[
+        Launcher, typer.Option(case_sensitive=False, help="What starts each node's processes.")
+    ] = Launcher.TORCHRUN,
+    master_port: Annotated[
+        int,
+        typer.Option("--master-port", "--master_port", min=0, max=65_535, help="Node 0's port."),
+    ] = 29_500,
+    node: Annotated[
+        str | None,
+        typer.Option(metavar="HOST|RANK", help="Print only this node's shell line, for a script."),
+    ] = None,
+    show_all: Annotated[
+        bool, typer.Option("--all", help=f"Show every node, not only the first {_SHOWN_NODES}.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Plan a job on your hosts: its shape, each rank's place and each node's command.
+
+    It starts nothing. --accelerator is required, and says what the hosts have.
+
+    Example: trainshape launch Qwen/Qwen3-8B --accelerator H100 -H examples/hostfile -- train.py
+    """
+    if node is not None and as_json:
+        raise typer.BadParameter("--node and --json can't be used together")
+    request = PlanLaunchRequest(
+        job=job.request(),
+        slots=hosts.request(),
+        launcher=PlanLaunchRequest.Launcher.Value(launcher),
+        command=command,
+        master_port=master_port,
+    )
+    with connection.client() as client:
+        plan = client.plan_launch(request)
+    if as_json:
+        print_json(plan)
+        return
+    if node is not None:
+        print(_find(plan.nodes, node).shell)
+    else:
+        _draw(plan, plan.nodes[: None if show_all else _SHOWN_NODES])
+    for warning in plan.warnings:
+        typer.echo(f"warning: {plain(warning)}", err=True)
+
+
+def _find(nodes: Sequence[PlanLaunchResponse.Node], wanted: str) -> PlanLaunchResponse.Node:
+    named = {str(node.node_rank): node for node in nodes} | {node.hostname: node for node in nodes}
+    if wanted not in named:
+        raise NotFound(
+            "UNKNOWN_NODE",
+            f"the plan has no node {quote(wanted)}; it has {counted(len(nodes), 'node')}, "
+            f"from 0 ({nodes[0].hostname}) to {len(nodes) - 1} ({nodes[-1].hostname})",
+        )
+    return named[wanted]
+
+
+def _draw(plan: PlanLaunchResponse, shown: Sequence[PlanLaunchResponse.Node]) -> None:
+    selection, axes = plan.selection, plan.ranks[0].axes
+    sizes = {name: axes[name].size for name in _AXES if name in axes}
+    describe.print_version(
+        selection.version,
+        [
+            ("match", SelectShapeResponse.Match.Name(selection.match)),
+            *(("alternative", version.name) for version in selection.alternatives),
+            ("mesh", " ".join(f"{name}={size}" for name, size in sizes.items())),
+        ],
+    )
+    print()
+    print_columns(_grid(plan, shown, [name for name, size in sizes.items() if size > 1]))
+    for node in shown:
+        print(f"\n# node {node.node_rank}, on {plain(node.hostname)}\n{plain(node.shell)}")
+    if hidden := len(plan.nodes) - len(shown):
+        print(f"\nand {counted(hidden, 'more node')}; --all shows them")
+
+
+def _grid(
+    plan: PlanLaunchResponse, shown: Sequence[PlanLaunchResponse.Node], axes: Sequence[str]
+) -> list[list[object]]:
+    """A column for each slot, and for each host a row of ranks above a row for each axis."""
+    width = len(shown[0].slots)
+    columns = range(max(max(node.slots) for node in shown) + 1)
+    rows: list[list[object]] = [["HOST", "SLOT", *columns]]
+    for node in shown:
+        first = node.node_rank * width
+        on = {rank.slot: rank for rank in plan.ranks[first : first + width]}
+        rows.append([node.hostname, "rank", *(on[n].rank if n in on else "." for n in columns)])
+        for name in axes:
+            rows.append(["", name, *(on[n].axes[name].rank if n in on else "" for n in columns)])
+    return rows

@@ -1,0 +1,120 @@
+"""`slots`, and the options with which it and `launch` name hosts."""
+
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from trainshape.cli.options import MOST_INT32
+from trainshape.cli.output import JsonFlag, counted, plain, print_columns, print_json
+from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.v1.slots_pb2 import ResolveSlotsRequest
+from trainshape.wire.limits import MOST_MESSAGE_BYTES
+from trainshape.wire.slots import resolve_slots
+
+_POOL_HOST = re.compile(r"(.*):([0-9]{1,9})")
+
+
+def _hosts(*flags: str, **details: Any) -> Any:
+    return typer.Option(*flags, rich_help_panel="Hosts", show_default=False, **details)
+
+
+def _first(*flags: str, **details: Any) -> Any:
+    return _hosts(*flags, min=0, max=MOST_INT32, metavar="N", **details)
+
+
+@dataclasses.dataclass(frozen=True)
+class SlotOptions:
+    hostfile: Annotated[
+        Path | None,
+        _hosts("--hostfile", "-H", help="A file of HOST slots=N or HOST:N lines."),
+    ] = None
+    pool: Annotated[
+        list[str] | None, _hosts(metavar="HOST:N", help="A host, in place of a file. Repeatable.")
+    ] = None
+    # Lists, because a second --exclude that replaced the first would bring a bad host back.
+    include: Annotated[
+        list[str] | None,
+        _hosts("--include", "-i", metavar="FILTER", help="Only these, such as gpu01@gpu02:0,2-5."),
+    ] = None
+    exclude: Annotated[
+        list[str] | None,
+        _hosts("--exclude", "-e", metavar="FILTER", help="All but these, written as --include is."),
+    ] = None
+    visible_devices: Annotated[
+        str | None, _hosts(metavar="MASK", help="A CUDA_VISIBLE_DEVICES value, for a single host.")
+    ] = None
+    num_nodes: Annotated[
+        int, _first("--num-nodes", "--num_nodes", help="Then keep the first N hosts.")
+    ] = 0
+    num_gpus: Annotated[
+        int, _first("--num-gpus", "--num_gpus", help="Then keep each host's first N slots.")
+    ] = 0
+
+    def request(self) -> ResolveSlotsRequest:
+        if (self.hostfile is None) == (not self.pool):
+            raise typer.BadParameter("name the hosts with either --hostfile or --pool")
+        mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if mask is not None and self.visible_devices is None:
+            typer.echo(
+                f"warning: this shell's CUDA_VISIBLE_DEVICES, {quote(mask)}, is not applied to "
+                "the hosts; pass it as --visible-devices to apply it",
+                err=True,
+            )
+        return ResolveSlotsRequest(
+            hostfile=_read_hostfile(self.hostfile) if self.hostfile else "",
+            pool=map(_pool_host, self.pool or ()),
+            include="@".join(self.include or ()),
+            exclude="@".join(self.exclude or ()),
+            visible_devices=self.visible_devices,
+            num_nodes=self.num_nodes,
+            num_gpus=self.num_gpus,
+        )
+
+
+def slots(hosts: SlotOptions, as_json: JsonFlag = False) -> None:
+    """Check a hostfile and its filters, and list the slots that they leave. Needs no server.
+
+    Example: trainshape slots --hostfile examples/hostfile --exclude spare@gpu02:3
+    """
+    response = resolve_slots(hosts.request())
+    if as_json:
+        print_json(response)
+        return
+    rows = [(host.hostname, len(host.slots), _as_ranges(host.slots)) for host in response.hosts]
+    print_columns([("HOST", "COUNT", "SLOTS"), *rows])
+    print(f"{counted(response.world_size, 'slot')} on {counted(len(rows), 'host')}")
+
+
+def _read_hostfile(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MOST_MESSAGE_BYTES + 1)
+    except UnicodeDecodeError:
+        message = f"{plain(path)} is not UTF-8 text; save it as UTF-8"
+        raise InvalidArgument("INVALID_HOSTFILE", message) from None
+    if len(text) > MOST_MESSAGE_BYTES:
+        message = f"{plain(path)} is over the limit of {MOST_MESSAGE_BYTES // 2**20} MiB"
+        raise InvalidArgument("LIMIT_EXCEEDED", message)
+    if not text:
+        raise InvalidArgument("INVALID_POOL", f"{plain(path)} is empty")
+    return text
+
+
+def _pool_host(text: str) -> ResolveSlotsRequest.Host:
+    match = _POOL_HOST.fullmatch(text)
+    if not match:
+        raise typer.BadParameter(f"{quote(text)} is not HOST:N", param_hint="--pool")
+    return ResolveSlotsRequest.Host(hostname=match[1], slot_count=int(match[2]))
+
+
+def _as_ranges(slots: Sequence[int]) -> str:
+    """`0-2,5`, as a filter takes it."""
+    runs = itertools.groupby(enumerate(slots), key=lambda pair: pair[1] - pair[0])
+    spans = ([slot for _, slot in run] for _, run in runs)
+    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
