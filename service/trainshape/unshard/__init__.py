@@ -1,0 +1,15 @@
+"""Put a tensor back together from the shards that the ranks of a job hold.
+
+>>> import numpy as np
+>>> unshard("s[cp:zigzag]", mesh(cp=2), [np.array([0, 3]), np.array([1, 2])])
+array([0, 1, 2, 3])
+
+Whatever can't be right raises a `ValueError` with a `reason`.
+"""
+
+from trainshape.unshard.executor import execute, unshard
+from trainshape.unshard.planner import plan_unshard
+from trainshape.unshard.plans import Op, Plan, Step
+from trainshape.unshard.ranks import mesh
+
+__all__ = ["Op", "Plan", "Step", "execute", "mesh", "plan_unshard", "unshard"]

@@ -1,0 +1,204 @@
+"""Runs a plan on numpy arrays or torch tensors."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar, cast
+
+import numpy as np
+
+from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.unshard import frameworks
+from trainshape.unshard.planner import plan_unshard
+from trainshape.unshard.plans import Op, Plan, Step
+from trainshape.unshard.ranks import Rank
+from trainshape.unshard.segments import Runs, place_inputs, whole
+from trainshape.unshard.tensors import Joined, Shard, Summed, Tensor, accumulator_for
+
+T = TypeVar("T")
+
+_ALONG_A_DIM = (Op.CONCAT, Op.ZIGZAG_CONCAT, Op.TRIM)
+
+
+class _Response(Protocol):
+    @property
+    def steps(self) -> Sequence[Any]: ...
+
+
+def unshard(
+    dims: str,
+    ranks: Sequence[Rank],
+    shards: Sequence[T] | Mapping[int, T],
+    *,
+    sequence_lengths: Sequence[int] = (),
+    fused_parts: Mapping[str, Sequence[int]] | None = None,
+    true_sizes: Mapping[str, int] | None = None,
+) -> T:
+    """Rebuild a tensor in one call: `plan_unshard`, then `execute`."""
+    plan = plan_unshard(
+        dims,
+        ranks,
+        sequence_lengths=sequence_lengths,
+        fused_parts=fused_parts,
+        true_sizes=true_sizes,
+    )
+    return execute(plan, shards)
+
+
+def execute(plan: Plan | _Response, shards: Sequence[T] | Mapping[int, T]) -> T:
+    """Rebuild a tensor from its shards, which are left as they are.
+
+    Args:
+        plan: From `plan_unshard`, or the response of the `PlanUnshard` RPC.
+        shards: numpy arrays or torch tensors of one dtype, by position in the plan's ranks.
+
+    Returns:
+        A new array, or a new tensor on the first shard's device, outside autograd. It has the
+        shards' dtype, except that integers are summed to int64 and averaged to float64.
+
+    Raises:
+        ValueError: With the `reason` `INVALID_SHARDS`, `REPLICA_MISMATCH` or `INVALID_PLAN`.
+    """
+    if not isinstance(plan, Plan):
+        plan = Plan(tuple(map(_read_step, plan.steps)))
+    tensors = _read_shards(shards, _count_shards(plan), plan.ndim)
+    dtype = tensors[0].dtype
+    is_float = accumulator_for(dtype).kind != "i"
+    # Infinities and NaNs are values like any other here.
+    with np.errstate(over="ignore", invalid="ignore"):
+        for step in plan.steps:
+            try:
+                tensors = _run(step, tensors)
+            except InvalidArgument as error:
+                raise InvalidArgument(error.reason, f"{_describe(step)}: {error}") from None
+        full = tensors[0].copy(dtype if is_float else tensors[0].dtype)
+    return cast(T, frameworks.like(shards[0], full))
+
+
+def _read_step(message: Any) -> Step:
+    if message.op not in list(Op):
+        raise InvalidArgument("INVALID_PLAN", f"This release knows no op number {message.op}")
+    return Step(
+        op=Op(message.op),
+        axis=message.axis,
+        dim=message.dim,
+        dim_name=message.dim_name,
+        groups=tuple(tuple(group.inputs) for group in message.groups),
+        part_weights=tuple(message.part_weights),
+        sequence_lengths=tuple(message.sequence_lengths),
+        size=message.size,
+    )
+
+
+def _count_shards(plan: Plan) -> int:
+    """How many shards the plan takes. It may have been stored or edited, so it is checked."""
+    count = 1
+    for step in reversed(plan.steps):
+        inputs = sorted(itertools.chain.from_iterable(step.groups))
+        if len(step.groups) != count or not all(step.groups) or inputs != list(range(len(inputs))):
+            message = f"{_describe(step)}: steps must use each tensor once, and leave one"
+            raise InvalidArgument("INVALID_PLAN", message)
+        if (
+            min(step.part_weights, default=1) < 1
+            or min(step.sequence_lengths, default=0) < 0
+            or (step.op is Op.TRIM and (step.size < 1 or len(inputs) != count))
+        ):
+            message = f"{_describe(step)}: a weight, length, size or group is out of range"
+            raise InvalidArgument("INVALID_PLAN", message)
+        count = len(inputs)
+    return count
+
+
+def _read_shards(
+    shards: Sequence[Any] | Mapping[int, Any], count: int, ndim: int | None
+) -> list[Tensor]:
+    if len(shards) != count:
+        raise _invalid(f"The plan takes {count} shards, one a rank, but got {len(shards)}")
+    if isinstance(shards, Mapping) and shards.keys() != set(range(count)):
+        raise _invalid(f"The keys of the shards must be the ranks 0 to {count - 1}")
+    arrays = [frameworks.to_numpy(shards[rank], rank) for rank in range(count)]
+    # An empty shard has no values to lose, and `np.array([])` is float64 whatever was meant.
+    model = next((rank for rank, array in enumerate(arrays) if array.size), 0)
+    dtype = arrays[model].dtype
+    ndim = arrays[model].ndim if ndim is None else ndim
+    for rank, array in enumerate(arrays):
+        if array.ndim != ndim:
+            raise _invalid(f"Rank {rank}'s shard has shape {array.shape}, but needs {ndim} dims")
+        if array.size and array.dtype != dtype:
+            raise _invalid(f"Rank {rank}'s shard is {array.dtype}, but rank {model}'s is {dtype}")
+    return [
+        Shard(array if array.size else np.empty(array.shape, dtype), rank)
+        for rank, array in enumerate(arrays)
+    ]
+
+
+def _run(step: Step, tensors: Sequence[Tensor]) -> list[Tensor]:
+    groups = [[tensors[index] for index in group] for group in step.groups]
+    dim = step.dim or 0
+    if step.op in _ALONG_A_DIM and not 0 <= dim < len(tensors[0].shape):
+        raise _invalid(f"shards of shape {tensors[0].shape} have no dim {dim}")
+    for group in groups:
+        _check_shapes(group, free_dim=dim if step.op is Op.CONCAT else None)
+    match step.op:
+        case Op.CONCAT | Op.ZIGZAG_CONCAT:
+            # Most groups have the same extents, and packed ones have many runs.
+            place = functools.cache(functools.partial(place_inputs, step))
+            return [_join(group, dim, place) for group in groups]
+        case Op.SUM | Op.AVERAGE:
+            return [Summed(group, average=step.op is Op.AVERAGE) for group in groups]
+        case Op.PICK:
+            return [_pick(group) for group in groups]
+        case Op.TRIM:
+            return [_trim(tensor, dim, step.size) for (tensor,) in groups]
+
+
+def _check_shapes(group: Sequence[Tensor], free_dim: int | None) -> None:
+    first = group[0]
+    for other in group[1:]:
+        if other.shape != first.shape and any(
+            dim != free_dim and extent != first.shape[dim] for dim, extent in enumerate(other.shape)
+        ):
+            raise _invalid(
+                f"shape {other.shape} from rank {other.rank} does not match {first.shape} from "
+                f"rank {first.rank}"
+            )
+
+
+def _join(
+    group: Sequence[Tensor], dim: int, place: Callable[[tuple[int, ...]], list[Runs]]
+) -> Tensor:
+    extents = tuple(tensor.shape[dim] for tensor in group)
+    return Joined(group, place(extents), dim, sum(extents))
+
+
+def _trim(tensor: Tensor, dim: int, size: int) -> Tensor:
+    if size > tensor.shape[dim]:
+        raise _invalid(f"the true size is {size}, but the shards hold only {tensor.shape[dim]}")
+    return Joined([tensor], [whole(size)], dim, size)
+
+
+def _pick(replicas: Sequence[Tensor]) -> Tensor:
+    first = replicas[0]
+    expected = first.values()
+    for other in replicas[1:]:
+        found = other.values()
+        differs = expected != found
+        if differs.any() and (differs := differs & ~(np.isnan(expected) & np.isnan(found))).any():
+            index = tuple(map(int, np.unravel_index(differs.argmax(), first.shape)))
+            raise InvalidArgument(
+                "REPLICA_MISMATCH",
+                f"the replicas from ranks {first.rank} and {other.rank} differ in "
+                f"{np.count_nonzero(differs)} of {expected.size} entries, first at {list(index)}: "
+                f"{expected[index].item()} and {found[index].item()}",
+            )
+    return Shard(expected, first.rank)
+
+
+def _describe(step: Step) -> str:
+    axis = f" over {quote(step.axis)}" if step.axis else ""
+    dim = f" along {quote(step.dim_name)}" if step.dim_name else ""
+    return f"{step.op.name}{axis}{dim}"
+
+
+def _invalid(message: str) -> InvalidArgument:
+    return InvalidArgument("INVALID_SHARDS", message)

@@ -1,0 +1,47 @@
+"""Views torch tensors as numpy arrays, and back, so that both get the same arithmetic."""
+
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from trainshape.domain.errors import InvalidArgument
+from trainshape.unshard.tensors import Array
+
+
+def to_numpy(shard: Any, rank: int) -> Array:
+    """The shard's entries, copied only if they are on an accelerator or byte-swapped."""
+    try:
+        array = _from_torch(shard) if _is_torch(shard) else np.asarray(shard)
+    except (TypeError, ValueError, RuntimeError) as error:
+        hint = "pass a DTensor's to_local()" if hasattr(shard, "to_local") else error
+        message = f"Rank {rank}'s shard is not a dense array of numbers: {hint}"
+        raise InvalidArgument("INVALID_SHARDS", message) from error
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def like(shard: Any, array: Array) -> Any:
+    """`array` in the framework, and on the device, of `shard`."""
+    if not _is_torch(shard):
+        return array
+    torch = sys.modules["torch"]
+    if hasattr(ml_dtypes, array.dtype.name):
+        bits = torch.from_numpy(array.view(f"int{8 * array.itemsize}"))
+        return bits.view(getattr(torch, array.dtype.name)).to(shard.device)
+    return torch.from_numpy(array).to(shard.device)
+
+
+def _is_torch(shard: object) -> bool:
+    # Whoever has a torch tensor has imported torch.
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(shard, torch.Tensor)
+
+
+def _from_torch(tensor: Any) -> Array:
+    name = str(tensor.dtype).removeprefix("torch.")
+    if not hasattr(ml_dtypes, name):
+        return np.asarray(tensor.numpy(force=True))
+    # torch can't export bfloat16 or float8, but the bits are the same.
+    bits = tensor.detach().view(getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}"))
+    return np.asarray(bits.numpy(force=True).view(getattr(ml_dtypes, name)))

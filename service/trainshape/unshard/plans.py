@@ -1,0 +1,41 @@
+"""What a plan is made of."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+
+class Op(IntEnum):
+    """What makes one tensor of a group. The numbers are those of `UnshardStep.Op` in the API."""
+
+    CONCAT = 1
+    ZIGZAG_CONCAT = 2
+    SUM = 3
+    AVERAGE = 4
+    PICK = 5
+    TRIM = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One pass over a list of tensors. Each group of positions in it becomes one tensor.
+
+    The fields mean what they do in the API's `UnshardStep`.
+    """
+
+    op: Op
+    axis: str = ""
+    dim: int | None = None
+    dim_name: str = ""
+    groups: tuple[tuple[int, ...], ...]
+    part_weights: tuple[int, ...] = ()
+    sequence_lengths: tuple[int, ...] = ()
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The steps from the shards, listed by rank, to the full tensor."""
+
+    steps: tuple[Step, ...]
+    ndim: int | None = None
+    """How many dims each shard must have, where that is known."""

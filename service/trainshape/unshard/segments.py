@@ -1,0 +1,79 @@
+"""Where each stretch of a joined tensor's inputs lands along the joined dim."""
+
+import bisect
+import operator
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from trainshape.domain.errors import InvalidArgument
+from trainshape.unshard.plans import Op, Step
+
+Runs: TypeAlias = Sequence[tuple[int, int, int]]
+"""`(start, stop, shift)`: entries `start:stop` go to `start + shift` onwards. Ascending."""
+
+_STOP = operator.itemgetter(1)
+
+
+def whole(extent: int) -> Runs:
+    return [(0, extent, 0)]
+
+
+def place_inputs(step: Step, extents: Sequence[int]) -> list[Runs]:
+    """The runs of each input of a `CONCAT` or `ZIGZAG_CONCAT`, given their extents."""
+    count = len(extents)
+    lengths = {extent: _segment_lengths(step, extent, count) for extent in set(extents)}
+    turns = list(range(count))
+    divisor = 1
+    if step.op is Op.ZIGZAG_CONCAT:
+        turns += turns[::-1]
+        divisor = 2
+
+    runs: list[list[tuple[int, int, int]]] = [[] for _ in extents]
+    read = [0] * count
+    written = 0
+    for segment in range(max(map(len, lengths.values()))):
+        for turn in turns:
+            if not extents[turn]:
+                continue
+            length, odd = divmod(lengths[extents[turn]][segment], divisor)
+            if odd:
+                raise _misfit(f"a zigzag needs two equal halves, not {2 * length + 1} entries")
+            runs[turn].append((read[turn], read[turn] + length, written - read[turn]))
+            read[turn] += length
+            written += length
+    return list(runs)
+
+
+def compose(first: Runs, then: Runs) -> Runs:
+    """The runs that move entries as `first` and then `then` do. What `then` lacks is dropped."""
+    runs = []
+    for start, stop, shift in first:
+        index = bisect.bisect_right(then, start + shift, key=_STOP)
+        while index < len(then) and then[index][0] < stop + shift:
+            low, high, further = then[index]
+            runs.append((max(start, low - shift), min(stop, high - shift), shift + further))
+            index += 1
+    return runs
+
+
+def _segment_lengths(step: Step, extent: int, count: int) -> list[int]:
+    """An input's segments, without the empty ones, which all inputs of any extent share."""
+    if step.sequence_lengths:
+        lengths = [length // count for length in step.sequence_lengths if length]
+        if any(length % count for length in step.sequence_lengths):
+            raise _misfit(f"a sequence's length does not divide among {count} inputs")
+        if sum(lengths) != extent:
+            raise _misfit(
+                f"the sequence lengths give each input {sum(lengths)} entries, but one has "
+                f"{extent}. List any padding at the end as a sequence"
+            )
+        return lengths
+    weights = step.part_weights or (1,)
+    total = sum(weights)
+    if any(extent * weight % total for weight in weights):
+        raise _misfit(f"{extent} entries do not divide in the proportions of the fused parts")
+    return [extent * weight // total for weight in weights] if extent else []
+
+
+def _misfit(problem: str) -> InvalidArgument:
+    return InvalidArgument("INVALID_SHARDS", problem)

@@ -1,0 +1,130 @@
+"""The tensors between a plan's steps.
+
+Joining and trimming move no data: they only work out where each shard belongs. So an entry is
+copied once, straight into the result, however many axes cut the tensor.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainshape.domain.errors import InvalidArgument
+from trainshape.unshard.segments import Runs, compose, whole
+
+Array: TypeAlias = NDArray[Any]
+
+
+class Tensor(ABC):
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], rank: int) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.rank = rank
+        """The world rank of its first shard, by which messages name it."""
+
+    @abstractmethod
+    def write(self, out: Array, places: Sequence[Runs]) -> None:
+        """Copy the entries into `out`, where the runs of each dim say."""
+
+    def copy(self, dtype: np.dtype[Any]) -> Array:
+        out = np.empty(self.shape, dtype)
+        self.write(out, [whole(extent) for extent in self.shape])
+        return out
+
+    def values(self) -> Array:
+        """The entries, not to be changed."""
+        return self.copy(self.dtype)
+
+
+class Shard(Tensor):
+    def __init__(self, array: Array, rank: int) -> None:
+        super().__init__(array.shape, array.dtype, rank)
+        self._array = array
+
+    def write(self, out: Array, places: Sequence[Runs]) -> None:
+        sources = [[slice(start, stop) for start, stop, _ in runs] for runs in places]
+        targets = [[slice(start + by, stop + by) for start, stop, by in runs] for runs in places]
+        blocks = zip(itertools.product(*sources), itertools.product(*targets), strict=True)
+        for source, target in blocks:
+            out[target] = self._array[source]
+
+    def values(self) -> Array:
+        return self._array
+
+
+class Joined(Tensor):
+    """The first `extent` entries along `dim` of the inputs, each placed by its runs."""
+
+    def __init__(
+        self, inputs: Sequence[Tensor], runs: Sequence[Runs], dim: int, extent: int
+    ) -> None:
+        first = inputs[0]
+        shape = (*first.shape[:dim], extent, *first.shape[dim + 1 :])
+        super().__init__(shape, first.dtype, first.rank)
+        self._inputs = inputs
+        self._runs = runs
+        self._dim = dim
+
+    def write(self, out: Array, places: Sequence[Runs]) -> None:
+        inner = list(places)
+        for tensor, runs in zip(self._inputs, self._runs, strict=True):
+            inner[self._dim] = compose(runs, places[self._dim])
+            tensor.write(out, inner)
+
+
+class Summed(Tensor):
+    """Added up only when written, so that one wide accumulator exists at a time."""
+
+    def __init__(self, inputs: Sequence[Tensor], *, average: bool) -> None:
+        first = inputs[0]
+        self._inputs = inputs
+        self._average = average
+        self._wide = accumulator_for(first.dtype)
+        dtype = np.result_type(self._wide, np.float64) if average else self._wide
+        super().__init__(first.shape, dtype, first.rank)
+
+    def write(self, out: Array, places: Sequence[Runs]) -> None:
+        Shard(self.values(), self.rank).write(out, places)
+
+    def values(self) -> Array:
+        total = self._checked(self._inputs[0].values()).astype(self._wide)
+        for tensor in self._inputs[1:]:
+            term = self._checked(tensor.values())
+            # Narrower integers can't overflow: there are too few ranks.
+            if total.dtype.kind == "i" and term.itemsize == total.itemsize:
+                total = self._add_exactly(total, term.astype(np.int64, copy=False))
+            else:
+                np.add(total, term, out=total, dtype=self._wide)
+        if self._average:
+            total = total.astype(self.dtype, copy=False)
+            total /= len(self._inputs)
+        return total
+
+    def _checked(self, term: Array) -> Array:
+        if term.dtype == np.uint64 and term.max(initial=0) > np.iinfo(np.int64).max:
+            raise self._overflow()
+        return term
+
+    def _add_exactly(self, first: Array, second: Array) -> Array:
+        total = np.asarray(first + second)
+        if np.any((total < first) != (second < 0)):
+            raise self._overflow()
+        return total
+
+    def _overflow(self) -> InvalidArgument:
+        message = f"The sum that starts with rank {self.rank}'s shard does not fit in int64"
+        return InvalidArgument("INVALID_SHARDS", message)
+
+
+def accumulator_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """int64, float64 or complex128. Casts tell, since bfloat16 and its kin have no numpy kind."""
+    if dtype.kind == "u" or np.can_cast(dtype, np.int64):
+        return np.dtype(np.int64)
+    for wide in (np.float64, np.complex128):
+        if np.can_cast(dtype, wide):
+            return np.dtype(wide)
+    message = f"Shards must hold numbers no wider than float64 or complex128, not {dtype}"
+    raise InvalidArgument("INVALID_SHARDS", message)
