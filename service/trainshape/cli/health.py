@@ -1,6 +1,6 @@
 """`health`: the standard gRPC health check, for containers and scripts."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -37,8 +37,9 @@ def health(
     seconds = _DEFAULT_SECONDS if connection.timeout is None else connection.timeout
     # One attempt: whoever probes has their own count of failures to allow.
     with channel:
+        stub: Any = HealthStub(channel)
         try:
-            answer = HealthStub(channel).Check(HealthCheckRequest(service=service), timeout=seconds)
+            answer = stub.Check(HealthCheckRequest(service=service), timeout=seconds)
         except grpc.RpcError as error:
             if error.code() is grpc.StatusCode.NOT_FOUND:
                 message = f"{target} has no service {quote(service)}"
