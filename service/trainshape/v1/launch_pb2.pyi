@@ -72,7 +72,9 @@ class PlanLaunchRequest(_message.Message):
 
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """A Python script and its arguments. Required; without NUL, CR or LF."""
+        """A Python script and its arguments: 1 to 10,000 items of at most 1,024 characters, without
+        NUL, CR or LF. The launcher starts Python, so don't put `python` first.
+        """
 
     def __init__(
         self,
@@ -147,7 +149,9 @@ class PlanLaunchResponse(_message.Message):
 
         @_builtins.property
         def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-            """The launcher's command line."""
+            """The launcher's command line. Where torchrun would rewrite an argument (`$$`, `$local_rank`),
+            each `$` is doubled, so that the script gets it unchanged.
+            """
 
         def __init__(
             self,
