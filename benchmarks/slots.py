@@ -1,5 +1,6 @@
 """Resolving a hostfile, beside DeepSpeed's own parser."""
 
+import statistics
 import tracemalloc
 from collections.abc import Callable
 from functools import partial
@@ -11,8 +12,8 @@ from trainshape.slots import resolve_slots
 
 _LEAST_SPEEDUP = {64: 1.0, 1_024: 1.0, 16_384: 2.0}
 _GROWTH = (1_600, 16_000)
-_HOSTS_A_SAMPLE = 32_000
-_ROUNDS = 9
+_HOSTS_A_SAMPLE = 16_000
+_ROUNDS = 21
 _HUGE_RANGE = "n[1-9999][1-9999] slots=8"
 
 
@@ -25,17 +26,17 @@ def run() -> Section:
         ours, theirs = partial(_ours, *_job(hosts)), partial(_theirs, runner, *_job(hosts))
         if [(name, list(slots)) for name, slots in ours().items()] != list(theirs().items()):
             raise AssertionError(f"trainshape and DeepSpeed disagree at {hosts} hosts")
-        our_time, their_time = _seconds_a_call((ours, hosts), (theirs, hosts))
+        our_time, their_time, speedup = _compare((ours, hosts), (theirs, hosts))
         memory = (f"{_peak_bytes(work) / 1024:,.0f}" for work in (ours, theirs))
         rows.append((f"{hosts:,}", f"{our_time * 1e3:.2f}", f"{their_time * 1e3:.2f}", *memory))
         what = f"DeepSpeed's time ÷ ours, {hosts:,} hosts"
-        targets.append(Target(what, their_time / our_time, at_least=bound))
+        targets.append(Target(what, speedup, at_least=bound))
 
     few, many = (partial(_ours, *_job(hosts)) for hosts in _GROWTH)
-    few_time, many_time = _seconds_a_call(*zip((few, many), _GROWTH, strict=True))
+    *_, slowdown = _compare((few, _GROWTH[0]), (many, _GROWTH[1]))
     growth = f"{_GROWTH[1]:,} hosts ÷ {_GROWTH[0]:,} hosts"
     targets += [
-        Target(f"time, {growth}", many_time / few_time, at_most=12),
+        Target(f"time, {growth}", slowdown, at_most=12),
         Target(f"memory, {growth}", _peak_bytes(many) / _peak_bytes(few), at_most=12),
         Target(
             "memory to refuse `n[1-9999][1-9999]` ÷ memory for 1,024 hosts",
@@ -48,8 +49,9 @@ def run() -> Section:
         "Each side parses a hostfile with one `slots=8` line a host, then excludes every second "
         "host by name; the two answers are checked to be equal. trainshape runs `resolve_slots`. "
         f"DeepSpeed {deepspeed.__version__} runs `_parse_hostfile` and "
-        "`parse_inclusion_exclusion`. Neither reads a file or encodes `world_info`. Times are the "
-        f"least CPU time of {_ROUNDS} alternating rounds; memory is tracemalloc's peak.",
+        "`parse_inclusion_exclusion`. Neither reads a file or encodes `world_info`. The two things "
+        f"compared take turns for {_ROUNDS} rounds. A time is the median CPU time, a ratio of "
+        "times is the median of the rounds' ratios, and memory is tracemalloc's peak.",
         ("hosts", "trainshape, ms", "DeepSpeed, ms", "trainshape, KiB", "DeepSpeed, KiB"),
         rows,
         targets,
@@ -79,8 +81,11 @@ def _refuse_huge_range() -> None:
     raise AssertionError(f"{_HUGE_RANGE} was not refused as too large")
 
 
-def _seconds_a_call(*jobs: tuple[Callable[[], object], int]) -> list[float]:
-    """Time (work, hosts) pairs in turns, so that a busy moment costs each of them alike."""
+def _compare(*jobs: tuple[Callable[[], object], int]) -> list[float]:
+    """The seconds a call of two (work, hosts) jobs, then the second's over the first's.
+
+    On a busy machine even CPU time drifts, so only samples taken side by side are divided.
+    """
 
     def sample(work: Callable[[], object], hosts: int) -> float:
         calls = max(1, _HOSTS_A_SAMPLE // hosts)
@@ -92,7 +97,8 @@ def _seconds_a_call(*jobs: tuple[Callable[[], object], int]) -> list[float]:
         return cpu_seconds(repeat, repeats=1) / calls
 
     rounds = [[sample(*job) for job in jobs] for _ in range(_ROUNDS)]
-    return [min(times) for times in zip(*rounds, strict=True)]
+    rows = [(first, second, second / first) for first, second in rounds]
+    return [statistics.median(column) for column in zip(*rows, strict=True)]
 
 
 def _peak_bytes(work: Callable[[], object]) -> int:
