@@ -121,6 +121,7 @@ def test_an_axis_of_size_one_constrains_nothing(dims, options):
     ("ranks", "options", "limit"),
     [
         ([{}] * 131_073, {}, "131,072 ranks"),
+        ([{"x" * 1025: (0, 1)}], {}, "1,024 characters"),
         (mesh(cp=1), {"sequence_lengths": range(2**40)}, "1,048,576 sequence"),
         (mesh(cp=1), {"fused_parts": {"t": [1] * 65_537}}, "65,536 parts"),
     ],

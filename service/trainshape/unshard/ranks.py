@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from trainshape.domain.errors import InvalidArgument, quote
 
 MOST_RANKS = 131_072
+_LONGEST_NAME = 1024
 
 
 class _HasAxes(Protocol):
@@ -54,6 +55,11 @@ def read_axes(ranks: Sequence[Rank]) -> dict[str, Axis]:
     for listing in listings:
         for name, place in listing.items():
             columns[name].append(place)
+    if not all(isinstance(name, str) for name in columns):
+        raise InvalidArgument("INVALID_RANKS", "The names of axes must be strings")
+    if max(map(len, columns), default=0) > _LONGEST_NAME:
+        message = f"An axis's name may have at most {_LONGEST_NAME:,} characters"
+        raise InvalidArgument("LIMIT_EXCEEDED", message)
 
     # Protobuf maps have no order, and the same request must get the same error.
     axes = {name: _split(name, columns[name], listings) for name in sorted(columns)}

@@ -22,7 +22,7 @@ def place_inputs(step: Step, extents: Sequence[int]) -> list[Runs]:
     """The runs of each input of a `CONCAT` or `ZIGZAG_CONCAT`, given their extents."""
     count = len(extents)
     lengths = {extent: _segment_lengths(step, extent, count) for extent in set(extents)}
-    turns = list(range(count))
+    turns = [index for index, extent in enumerate(extents) if extent]
     divisor = 1
     if step.op is Op.ZIGZAG_CONCAT:
         turns += turns[::-1]
@@ -33,8 +33,6 @@ def place_inputs(step: Step, extents: Sequence[int]) -> list[Runs]:
     written = 0
     for segment in range(max(map(len, lengths.values()))):
         for turn in turns:
-            if not extents[turn]:
-                continue
             length, odd = divmod(lengths[extents[turn]][segment], divisor)
             if odd:
                 raise _misfit(f"a zigzag needs two equal halves, not {2 * length + 1} entries")
@@ -57,7 +55,7 @@ def compose(first: Runs, then: Runs) -> Runs:
 
 
 def _segment_lengths(step: Step, extent: int, count: int) -> list[int]:
-    """An input's segments, without the empty ones, which all inputs of any extent share."""
+    """The lengths of an input's segments, without the empty ones."""
     if step.sequence_lengths:
         lengths = [length // count for length in step.sequence_lengths if length]
         if any(length % count for length in step.sequence_lengths):

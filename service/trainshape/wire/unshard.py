@@ -5,7 +5,7 @@ from trainshape.v1.unshard_pb2 import PlanUnshardRequest, PlanUnshardResponse
 
 
 def plan_unshard(request: PlanUnshardRequest) -> PlanUnshardResponse:
-    """Answer the RPC. The planner checks every limit of the request itself."""
+    """Answer the RPC. The planner checks the limits of the fields that it reads."""
     plan = unshard.plan_unshard(
         request.dims,
         request.ranks,
