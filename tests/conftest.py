@@ -23,7 +23,6 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_addoption(parser):

@@ -92,4 +92,8 @@ class Postgres:
 
     def _run(self, program, *arguments):
         command = [self.binaries / program, *arguments, "-D", self._folder / "data"]
-        subprocess.run(command, user=self._user, cwd=self._folder, check=True, capture_output=True)
+        if self._user:
+            # Not `user=`: that forks, and a fork beside gRPC's threads aborts.
+            ids = (f"--reuid={self._user}", f"--regid={self._user}", "--init-groups")
+            command = ["setpriv", *ids, *command]
+        subprocess.run(command, cwd=self._folder, check=True, capture_output=True)

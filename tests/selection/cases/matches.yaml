@@ -1,0 +1,54 @@
+models:
+  - {base_model: acme/base, model_type: llama, parameter_count: 1000, num_attention_heads: 8}
+  - {base_model: acme/tuned, derived_from: acme/base}
+  - {base_model: acme/tuned-twice, derived_from: acme/tuned}
+  - {base_model: acme/own-shape, derived_from: acme/base}
+  - {base_model: acme/same-size, model_type: llama, parameter_count: 1000}
+  - {base_model: acme/two-thirds, model_type: llama, parameter_count: 667, num_attention_heads: 12}
+  - {base_model: acme/too-small, model_type: llama, parameter_count: 666}
+  - {base_model: acme/larger, model_type: llama, parameter_count: 1001}
+  - {base_model: acme/odd-heads, model_type: llama, parameter_count: 1000, num_attention_heads: 6}
+  - {base_model: acme/other-type, model_type: qwen3, parameter_count: 1000}
+shapes:
+  - {name: base, trainer_sharding_scheme: {tensor_parallelism: 4}}
+  - {name: own, base_model: acme/own-shape, node_count: 4, accelerator_type: H200}
+  - {name: untyped, base_model: acme/unregistered, parameter_count: 1000}
+cases:
+  exact: {request: {}, expect: base, match: EXACT}
+  a fine-tune: {request: {base_model: acme/tuned}, expect: base, match: DERIVED}
+  its fine-tune: {request: {base_model: acme/tuned-twice}, expect: base, match: DERIVED}
+  a parent never gets its child's shape: {request: {accelerator_type: H200}, expect: miss}
+  the match outranks size and accelerator preference:
+    request: {base_model: acme/own-shape, accelerator_type: H100, alternative_accelerator_types: [H200]}
+    expect: own
+    match: EXACT
+  compatible only when allowed: {request: {base_model: acme/same-size}, expect: miss}
+  the same size:
+    {request: {base_model: acme/same-size, allow_compatible: true}, expect: base, match: COMPATIBLE}
+  up to half as large again:
+    {request: {base_model: acme/two-thirds, allow_compatible: true}, expect: base, match: COMPATIBLE}
+  more than that: {request: {base_model: acme/too-small, allow_compatible: true}, expect: miss}
+  never a smaller model's: {request: {base_model: acme/larger, allow_compatible: true}, expect: miss}
+  tp must divide the heads: {request: {base_model: acme/odd-heads, allow_compatible: true}, expect: miss}
+  another type: {request: {base_model: acme/other-type, allow_compatible: true}, expect: miss}
+  the compatible search keeps the accelerator:
+    request: {base_model: acme/same-size, allow_compatible: true, accelerator_type: B200}
+    expect: miss
+  two unknown types are not the same type:
+    request: {base_model: x, allow_compatible: true, model: {parameter_count: 1000}}
+    expect: miss
+  a customer's fine-tune:
+    {request: {base_model: x, model: {derived_from: acme/tuned}}, expect: base, match: DERIVED}
+  a customer's model by its facts:
+    request: {base_model: x, allow_compatible: true, model: {model_type: llama, parameter_count: 900}}
+    expect: base
+    match: COMPATIBLE
+  the largest parameter count:
+    request:
+      base_model: x
+      allow_compatible: true
+      model: {model_type: llama, parameter_count: 9223372036854775807}
+    expect: miss
+  the catalog's facts win: {request: {base_model: acme/larger, model: {derived_from: acme/base}}, expect: miss}
+  a model derived from itself: {request: {base_model: x, model: {derived_from: x}}, expect: miss}
+  facts about another model: {request: {model: {base_model: x}}, error: INVALID_REQUEST}
