@@ -5,11 +5,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple, NoReturn
 
 from trainshape.catalog.replay import check_revision
-from trainshape.catalog.views import View, Views
-from trainshape.domain.changes import Event
+from trainshape.catalog.views import Views
+from trainshape.domain.changes import Event, Head
 from trainshape.domain.errors import Unavailable
 from trainshape.store.database import DatabaseUnavailable, Session
 from trainshape.store.reader import Reader
+from trainshape.store.threads import AsyncDatabase, Lane
 from trainshape.telemetry.logs import Logger
 from trainshape.telemetry.metrics import Metrics
 
@@ -24,7 +25,11 @@ class Revision(NamedTuple):
 
 
 class Follower:
-    def __init__(self, views: Views, log: Logger, metrics: Metrics) -> None:
+    def __init__(
+        self, views: Views, database: AsyncDatabase, log: Logger, metrics: Metrics
+    ) -> None:
+        self._database = database
+        self._reading: dict[tuple[int, Head], asyncio.Task[Revision]] = {}
         self._views = views
         self._log = log
         self._metrics = metrics
@@ -48,24 +53,30 @@ class Follower:
 
     async def watch(self, after_revision: int) -> AsyncIterator[Revision]:
         """Every later revision, from the event table. A slow reader holds only its place in it."""
-        view = await self._views.current()
+        newest = (await self._views.current()).head
         while True:
-            check_revision(after_revision, view.revision, "after_revision")
-            for revision in range(after_revision + 1, view.revision + 1):
-                events = await view.fetch(_first_events, revision)
-                count = len(events)
-                if count == _EVENTS_A_MESSAGE:
-                    (count,) = await view.fetch(_event_count, revision)
-                yield Revision(revision, events, count)
-            after_revision = view.revision
-            view = await self._next_view(view)
+            check_revision(after_revision, newest.revision, "after_revision")
+            for revision in range(after_revision + 1, newest.revision + 1):
+                yield await self._read(revision, newest)
+            after_revision = newest.revision
+            newest = await self._next_head(newest)
 
-    async def _next_view(self, known: View) -> View:
-        while self._failure is None and self._views.newest is known:
+    async def _read(self, revision: int, newest: Head) -> Revision:
+        """Watches that have caught up all want the same revision at once, and share one read."""
+        key = (revision, newest)
+        if key not in self._reading:
+            reading = self._reading[key] = asyncio.create_task(
+                self._database.run(Lane.QUERY, lambda session: _read_revision(session, revision))
+            )
+            reading.add_done_callback(lambda _: self._reading.pop(key))
+        return await asyncio.shield(self._reading[key])
+
+    async def _next_head(self, known: Head) -> Head:
+        while self._failure is None:
+            if self._views.newest and self._views.newest.head != known:
+                return self._views.newest.head
             await self._polled.wait()
-        if self._failure:
-            raise Unavailable(self._failure.reason, self._failure.message)
-        return self._views.newest or known
+        raise Unavailable(self._failure.reason, self._failure.message)
 
     async def _poll(self, was_up: bool) -> bool:
         try:
@@ -87,9 +98,7 @@ class Follower:
         self._polled.clear()
 
 
-def _first_events(session: Session, _newest: int, revision: int) -> list[Event]:
-    return Reader(session, revision).events(revision, -1, _EVENTS_A_MESSAGE)
-
-
-def _event_count(session: Session, _newest: int, revision: int) -> list[int]:
-    return [Reader(session, revision).event_count(revision)]
+def _read_revision(session: Session, revision: int) -> Revision:
+    reader = Reader(session, revision)
+    events = reader.events(revision, -1, _EVENTS_A_MESSAGE)
+    return Revision(revision, events, reader.event_count(revision))

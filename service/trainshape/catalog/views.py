@@ -39,17 +39,17 @@ class View:
 
     async def lookup(self) -> Lookup:
         if self._lookup is None:
-            self._lookup = await self.fetch(_read_lookup, None)
+            self._lookup = await self._fetch(_read_lookup, None)
         return self._lookup
 
     async def fitting(self, criteria: Criteria) -> list[Version]:
         shared = (await self.lookup()).shared_filter(criteria)
-        return await self.fetch(candidates.fitting_versions, shared)
+        return await self._fetch(candidates.fitting_versions, shared)
 
     async def related(self, criteria: Criteria) -> list[Version]:
-        return await self.fetch(candidates.related_versions, related_filter(criteria))
+        return await self._fetch(candidates.related_versions, related_filter(criteria))
 
-    async def fetch(self, read: Callable[[Session, int, Any], _Rows], argument: Hashable) -> _Rows:
+    async def _fetch(self, read: Callable[[Session, int, Any], _Rows], argument: Hashable) -> _Rows:
         """`read(session, revision, argument)`, run once however many calls want it."""
         key = (read, argument)
         rows: _Rows | None = self._cached.get(key)

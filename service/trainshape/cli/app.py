@@ -14,6 +14,8 @@ from trainshape.cli import (
     changes,
     coverage,
     files,
+    health,
+    launch,
     select,
     serve,
     slots,
@@ -23,24 +25,8 @@ from trainshape.cli.options import expand_groups
 from trainshape.cli.output import plain
 from trainshape.domain.errors import NoTrainingConfiguration, TrainshapeError
 
-
-def _pending(module: str, name: str) -> Any:
-    import importlib
-
-    try:
-        return [getattr(importlib.import_module(f"trainshape.cli.{module}"), name)]
-    except (ModuleNotFoundError, AttributeError):
-        return []
-
-
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Jobs": [
-        select.select,
-        *_pending("launch", "launch"),
-        *_pending("slots", "slots"),
-        batches.batches,
-        unshard.unshard,
-    ],
+    "Jobs": [select.select, launch.launch, slots.slots, batches.batches, unshard.unshard],
     "Reading the catalog": [
         select.explain,
         browse.list_versions,
@@ -53,11 +39,11 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
         changes.apply,
         changes.validate,
         changes.revoke,
-        *_pending("files", "export"),
+        files.export,
         files.lint,
         files.schema,
     ],
-    "Running the service": [serve.serve, serve.migrate, serve.copy, serve.token],
+    "Running the service": [serve.serve, serve.migrate, serve.copy, serve.token, health.health],
 }
 
 

@@ -79,7 +79,7 @@ def apply(
 
     Example: trainshape apply examples/catalog.yaml --dry-run
     """
-    from trainshape.manifest import load
+    from trainshape.manifest import InvalidFiles, load
 
     def show(response: pb.ApplyCatalogResponse) -> None:
         for warning in response.warnings:
@@ -90,8 +90,12 @@ def apply(
 
     with connection.client() as client:
         # Checked here as well, since a status has room for only a few errors and no lines.
-        with progress("Reading and checking"):
-            manifest = load(paths, account, known=_reference(client))
+        try:
+            with progress("Reading and checking"):
+                manifest = load(paths, account, known=_reference(client))
+        except InvalidFiles as error:
+            print_warnings(error.warnings)
+            raise
         print_warnings(manifest.warnings)
         request = pb.ApplyCatalogRequest(catalog=manifest.catalog, prune=prune)
         write.send(client.apply_catalog, request, show)
@@ -116,7 +120,10 @@ def validate(
     Example: trainshape validate accounts/acme/trainingShapes/qwen3-8b/versions/2 --uri URL
     """
     evidence = Evidence(
-        kind=Evidence.Kind.Value(kind), uri=uri, note=note, tokens_per_second_per_accelerator=throughput
+        kind=Evidence.Kind.Value(kind),
+        uri=uri,
+        note=note,
+        tokens_per_second_per_accelerator=throughput,
     )
     request = pb.ValidateVersionRequest(name=name, evidence=evidence, reinstate=reinstate)
     with connection.client() as client:

@@ -61,7 +61,6 @@ class BaseClient(Rpcs):
     def _pause_before_resuming(self, failure: grpc.RpcError, failures: int) -> float:
         """A watch outlasts any outage. Any other error is raised."""
         error = self._error(failure)
-        # A server that stops cancels the streams that are still open.
-        if self._closed or not (is_passing(error) or error.reason == "CANCELLED"):
+        if self._closed or not is_passing(error):
             raise error from None
         return pause(failures)

@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from trainshape.domain.errors import InvalidArgument, TrainshapeError
+from trainshape.domain.errors import InvalidArgument, TrainshapeError, Unavailable
 from trainshape.wire.limits import MOST_MESSAGE_BYTES
 from trainshape.wire.status import DETAILS_KEY, read_status
 
@@ -57,6 +57,7 @@ def typed_error(error: Any, target: str) -> TrainshapeError:
     """Ours, for a `grpc.RpcError` of either the blocking or the asyncio kind."""
     packed = dict(iter(error.trailing_metadata() or ())).get(DETAILS_KEY)
     message = error.details() or error.code().name
-    if packed is None and error.code() is grpc.StatusCode.UNAVAILABLE:
-        message = f"can't reach a trainshape server at {target}: {message}"
+    # A server that stops cancels open streams, and calls that it had not yet taken up.
+    if packed is None and error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        return Unavailable("UNAVAILABLE", f"can't reach a trainshape server at {target}: {message}")
     return read_status(error.code(), message, packed)

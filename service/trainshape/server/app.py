@@ -20,7 +20,7 @@ from trainshape.server import listener
 from trainshape.server.access import Access
 from trainshape.server.calls import Context, Pipeline
 from trainshape.server.catalog_service import CatalogService
-from trainshape.server.places import Places
+from trainshape.server.places import Admission
 from trainshape.server.plan_pool import PlanPool
 from trainshape.server.planning_service import PlanningService
 from trainshape.server.selection_service import SelectionService
@@ -62,7 +62,7 @@ async def serving(
 
         views = Views(database, metrics)
         demand = DemandRecorder(database, clock, log, metrics)
-        follower = Follower(views, log, metrics)
+        follower = Follower(views, database, log, metrics)
         selector = Selector(views, demand, log, metrics)
         servicers = {
             CATALOG: CatalogService(database, follower, demand, clock, log),
@@ -71,10 +71,9 @@ async def serving(
         }
 
         server = listener.create_server(settings)
-        calls = Places("calls", settings.max_pending)
-        watches = Places("watches", settings.max_watches)
+        admission = Admission(settings)
         for service, servicer in servicers.items():
-            _add_service(server, pipeline, service, servicer, calls, watches)
+            _add_service(server, pipeline, service, servicer, admission)
         _add_reflection(server, pipeline)
         checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -98,15 +97,15 @@ async def serving(
             await checks.enter_graceful_shutdown()
             for task in background:
                 task.cancel()
-            await _drain(server, calls, settings.drain_seconds)
+            await _drain(server, admission, settings.drain_seconds)
             await asyncio.wait(background)
             await demand.catch_up()
 
 
-async def _drain(server: grpc.aio.Server, calls: Places, seconds: float) -> None:
+async def _drain(server: grpc.aio.Server, admission: Admission, seconds: float) -> None:
     """Let calls finish, but don't wait for streams that never would: health watches, say."""
     stopping = asyncio.create_task(server.stop(seconds))
-    while calls.taken and not stopping.done():
+    while admission.calls_under_way and not stopping.done():
         await asyncio.wait([stopping], timeout=0.05)
     with suppress(TimeoutError):
         await asyncio.wait_for(asyncio.shield(stopping), _LAST_BYTES_SECONDS)
@@ -119,14 +118,13 @@ def _add_service(
     pipeline: Pipeline,
     service: ServiceDescriptor,
     servicer: object,
-    calls: Places,
-    watches: Places,
+    admission: Admission,
 ) -> None:
     handlers = {
         method.name: pipeline.handler(
             method,
             getattr(servicer, re.sub("(?<=.)(?=[A-Z])", "_", method.name).lower()),
-            watches if method.server_streaming else calls,
+            admission.places_for(method),
             # The planners have limits and reasons of their own.
             walk=service is not PLANNING,
         )

@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass
 
+from google.protobuf.descriptor import MethodDescriptor
+
+from trainshape.domain.callers import Role
 from trainshape.domain.errors import ResourceExhausted
+from trainshape.server.access import ROLES
+from trainshape.server.settings import Settings
 
 
 @dataclass
@@ -22,3 +27,21 @@ class Places:
 
     def __exit__(self, *_error: object) -> None:
         self.taken -= 1
+
+
+class Admission:
+    """Jobs' calls have places of their own: writes that wait for the lock can't crowd them out."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._jobs = Places("calls", settings.max_pending)
+        self._operators = Places("writes and reports", settings.max_pending)
+        self._watches = Places("watches", settings.max_watches)
+
+    @property
+    def calls_under_way(self) -> int:
+        return self._jobs.taken + self._operators.taken
+
+    def places_for(self, method: MethodDescriptor) -> Places:
+        if method.server_streaming:
+            return self._watches
+        return self._jobs if ROLES.get(method.name) is Role.READER else self._operators

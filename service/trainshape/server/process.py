@@ -31,6 +31,7 @@ else:
 
 # Young objects are nearly all freed by their counts; the default looks for cycles every 700.
 _COLLECT_EVERY = 20_000
+_HANDOVER_SECONDS = 0.1
 
 
 def serve(settings: Settings, starter: Catalog | None, on_ready: Callable[[str], None]) -> None:
@@ -82,6 +83,8 @@ def serve_in_this_process(
             gc.set_threshold(_COLLECT_EVERY)
             on_ready(address, metrics.registry)
             await stop.wait()
+            # A stop cancels the calls that gRPC has received but not yet handed over.
+            await asyncio.sleep(_HANDOVER_SECONDS)
 
     run_loop(run())
 

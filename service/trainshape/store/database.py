@@ -23,6 +23,14 @@ _POSTGRES_DEFAULTS = {
     "client_encoding": "utf8",
     "connect_timeout": "3",
 }
+_READ_ONLY = "25006"
+_IDLE_TOO_LONG = "25P03"
+_POSTGRES_WRITE_SETTINGS = sa.text(
+    # A replica that hangs with the lock must not stop the others' writes for good, and a write
+    # whose caller has left must not go on waiting for it.
+    "SELECT set_config('idle_in_transaction_session_timeout', '2min', true),"
+    " set_config('client_connection_check_interval', '1s', true)"
+)
 _URL_FORMS = "give a file's path, sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME"
 
 
@@ -61,11 +69,7 @@ class Database:
         )
         if self.is_sqlite:
             sa.event.listen(self._engine, "connect", _sync_every_commit)
-        self._outages = (
-            sa.exc.OperationalError,
-            sa.exc.InterfaceError,
-            self._engine.dialect.loaded_dbapi.OperationalError,
-        )
+        self._driver: Any = self._engine.dialect.loaded_dbapi
 
     @contextmanager
     def session(self) -> Iterator["Session"]:
@@ -77,8 +81,16 @@ class Database:
                     yield session
                 finally:
                     session.release()
-        except self._outages as error:
-            raise DatabaseUnavailable(str(getattr(error, "orig", error)).strip()) from error
+        except (sa.exc.DBAPIError, self._driver.Error) as error:
+            cause = getattr(error, "orig", error)
+            state = getattr(cause, "sqlstate", None)
+            if state == _READ_ONLY:
+                # After a failover, pooled connections would stay on the old primary for good.
+                self._engine.dispose()
+            lost = isinstance(cause, self._driver.OperationalError | self._driver.InterfaceError)
+            if lost or state in (_READ_ONLY, _IDLE_TOO_LONG):
+                raise DatabaseUnavailable(str(cause).strip()) from error
+            raise
 
     def close(self) -> None:
         self._engine.dispose()
@@ -92,6 +104,7 @@ class Session:
         self.is_sqlite = is_sqlite
         self._driver: Any = connection.connection.driver_connection
         self._abandoned = False
+        self._was_cut = False
         self._lock = threading.Lock()
 
     def execute(
@@ -131,8 +144,7 @@ class Session:
                 self.execute(sa.text("BEGIN IMMEDIATE"))
             else:
                 self.execute(sa.text("BEGIN ISOLATION LEVEL READ COMMITTED"))
-                # A replica that hangs with the lock must not stop the others' writes for good.
-                self.execute(sa.text("SET LOCAL idle_in_transaction_session_timeout = '2min'"))
+                self.execute(_POSTGRES_WRITE_SETTINGS)
             yield
         finally:
             self.connection.rollback()
@@ -155,6 +167,7 @@ class Session:
         with self._lock:
             if self._driver is None:
                 return
+            self._was_cut = True
             if self.is_sqlite:
                 self._driver.interrupt()
             elif not self._driver.closed:
@@ -165,6 +178,8 @@ class Session:
         """The connection goes back to the pool, where `cut` must not reach it."""
         with self._lock:
             self._driver = None
+        if self._was_cut:
+            self.connection.invalidate()
 
 
 def _sync_every_commit(connection: sqlite3.Connection, _record: object) -> None:
