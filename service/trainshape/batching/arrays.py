@@ -14,6 +14,7 @@ class Groups(NamedTuple):
 
     samples: Integers
     offsets: Integers
+    tokens: Integers
 
 
 def running_total(values: Integers | Lengths) -> Integers:
@@ -23,7 +24,7 @@ def running_total(values: Integers | Lengths) -> Integers:
     return totals
 
 
-def sort_by(keys: Integers, indices: Integers) -> Integers:
+def sort_by(keys: Integers, indices: Integers | NDArray[np.uint32]) -> Integers:
     """`indices` (below 2³²) in the order of `keys` (within ±2³¹), ties by index. Reuses `keys`.
 
     Sorting the pairs as single numbers is several times as fast as a stable argsort.

@@ -17,13 +17,39 @@ from trainshape.batching.arrays import (
 
 def pack(lengths: Lengths, budget: int, seed: int) -> Groups:
     """Batches of all of `lengths`, shuffled by `seed`. A sample beyond `budget` goes alone."""
+    places, offsets, tokens = _assign(lengths, budget, seed)
+    indices = np.arange(len(lengths), dtype=np.uint32)
+    longest_first = sort_by(np.negative(lengths, dtype=np.int64), indices)
+    return Groups(sort_by(places, longest_first), offsets, tokens)
+
+
+def _assign(lengths: Lengths, budget: int, seed: int) -> tuple[Integers, Integers, Integers]:
+    """Each sample's batch, longest sample first, and the batches' offsets and tokens."""
+    placements, batch_count = _place(*_runs(lengths), budget)
+    first, width, each, length = np.asarray(placements).reshape(-1, 4).T
+    shuffled = permutation(batch_count, seed)
+
+    def total_by_batch(amounts: Integers) -> Integers:
+        # An amount starts at a span's first batch and stops after its last.
+        changes = np.zeros(batch_count + 1, np.int64)
+        np.add.at(changes, first, amounts)
+        np.subtract.at(changes, first + width, amounts)
+        totals = np.empty(batch_count, np.int64)
+        totals[shuffled] = changes.cumsum(out=changes)[:-1]
+        return totals
+
+    tokens = total_by_batch(np.multiply(each, length, dtype=np.int64))
+    offsets = running_total(total_by_batch(each.astype(np.int64)))
+    batches = np.repeat(first - running_total(width)[:-1], width)
+    batches += np.arange(len(batches), dtype=np.uint32)
+    batches = shuffled[batches]
+    return np.repeat(batches, np.repeat(each, width)), offsets, tokens
+
+
+def _runs(lengths: Lengths) -> tuple[memoryview, memoryview]:
+    """The distinct lengths, longest first, and how often each occurs."""
     distinct, counts = np.unique(lengths, return_counts=True)
-    placements, batch_count = _place(distinct[::-1].data, counts[::-1].data, budget)
-    places = _place_of_each_sample(placements, permutation(batch_count, seed))
-    del distinct, counts, placements  # as large as the plan, if all lengths differ
-    offsets = running_total(np.bincount(places))
-    longest_first = sort_by(np.negative(lengths, dtype=np.int64), np.arange(len(lengths)))
-    return Groups(sort_by(places, longest_first), offsets)
+    return distinct[::-1].data, counts[::-1].data
 
 
 def _place(lengths: memoryview, counts: memoryview, budget: int) -> tuple["array[int]", int]:
@@ -31,8 +57,8 @@ def _place(lengths: memoryview, counts: memoryview, budget: int) -> tuple["array
 
     The tightest batch that fits a sample stays the tightest until no more of that length fit, and
     batches with equal room fill alike. So the unit of work is a *span*: consecutive batches with
-    the same room. A placement is three numbers: a span's first batch, its width, and the samples
-    that each of its batches receives. The work follows the number of distinct lengths.
+    the same room. A placement is four numbers: a span's first batch, its width, the samples that
+    each of its batches receives, and their length. The work follows the number of distinct lengths.
     """
     placements = array("i")
     # A span is one integer, which sorts by room: millions of tuples would not fit in memory.
@@ -60,7 +86,7 @@ def _place(lengths: memoryview, counts: memoryview, budget: int) -> tuple["array
                 width = used
                 if count < each:
                     each = count
-            placements.extend((first, width, each))
+            placements.extend((first, width, each, length))
             count -= each * width
             room -= each * length
             if room >= length:
@@ -68,11 +94,3 @@ def _place(lengths: memoryview, counts: memoryview, budget: int) -> tuple["array
             elif room:
                 heappush(waiting, -(room << 64 | first << 32 | width))
     return placements, opened
-
-
-def _place_of_each_sample(placements: "array[int]", place_of_batch: Integers) -> Integers:
-    """Where in the plan each sample's batch stands, longest sample first."""
-    first, width, each = np.asarray(placements).reshape(-1, 3).T
-    batches = np.repeat(first - running_total(width)[:-1], width)
-    batches += np.arange(len(batches))
-    return np.repeat(place_of_batch[batches], np.repeat(each, width))

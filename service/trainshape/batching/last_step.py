@@ -14,7 +14,7 @@ def fill_last_step(groups: Groups, lengths: Lengths, ranks: int) -> Groups:
     Earlier steps are touched only if the last has too few samples. A split moves batches to later
     steps, never to earlier ones, so those of a warm-up stay within their budgets.
     """
-    samples, offsets = groups
+    samples, offsets, tokens = groups
     count = len(offsets) - 1
     missing = -count % ranks
     if not missing:
@@ -27,17 +27,23 @@ def fill_last_step(groups: Groups, lengths: Lengths, ranks: int) -> Groups:
         )
     cuts_before = offsets - np.arange(count + 1)  # a batch of n samples can be cut n - 1 times
     latest_start = int(np.searchsorted(cuts_before, cuts_before[-1] - missing, side="right")) - 1
-    tail = offsets[min(latest_start, count - count % ranks) :]
-    base = int(tail[0])
+    kept = min(latest_start, count - count % ranks)
+    base = int(offsets[kept])
+    tail = offsets[kept:] - base
     tokens_before = running_total(lengths[samples[base:]])
     divisible = np.flatnonzero(np.diff(tail) > 1)[::-1]
-    pieces = deque((int(tail[batch]) - base, int(tail[batch + 1]) - base) for batch in divisible)
+    pieces = deque((int(tail[batch]), int(tail[batch + 1])) for batch in divisible)
     cuts: list[int] = []
     while len(cuts) < missing:
         start, end = pieces.popleft()
         if end - start > 1:
             middle = (tokens_before[start] + tokens_before[end]) // 2
             cut = min(int(tokens_before.searchsorted(middle)), end - 1)
-            cuts.append(base + cut)
+            cuts.append(cut)
             pieces += (cut, end), (start, cut)
-    return Groups(samples, np.sort(np.concatenate([offsets, cuts])))
+    tail = np.sort(np.concatenate([tail, cuts]))
+    return Groups(
+        samples,
+        np.concatenate([offsets[:kept], base + tail]),
+        np.concatenate([tokens[:kept], np.diff(tokens_before[tail])]),
+    )

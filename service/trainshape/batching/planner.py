@@ -70,8 +70,7 @@ def plan_checked(lengths: Lengths, budget: Budget, options: Options) -> BatchPla
         groups = _queue(lengths, budget, options, limit=len(lengths))
     else:
         groups = _best_fit(lengths, budget, options)
-    samples, offsets = fill_last_step(groups, lengths, options.ranks)
-    tokens = np.add.reduceat(lengths.take(samples), offsets[:-1], dtype=np.int64)
+    samples, offsets, tokens = fill_last_step(groups, lengths, options.ranks)
     for held in samples, offsets, tokens:
         held.setflags(write=False)
     efficiency = _efficiency(tokens, budget, options.ranks)
@@ -96,7 +95,8 @@ def _queue(lengths: Lengths, budget: Budget, options: Options, limit: int) -> Gr
         samples += buffer.take(budget.at(batch // options.ranks))
         buffer.flush()
         offsets.append(len(samples))
-    return Groups(np.asarray(samples), np.asarray(offsets))
+    tokens = np.add.reduceat(lengths[samples], offsets[:-1], dtype=np.int64)
+    return Groups(np.asarray(samples), np.asarray(offsets), tokens)
 
 
 def _best_fit(lengths: Lengths, budget: Budget, options: Options) -> Groups:
@@ -109,6 +109,7 @@ def _best_fit(lengths: Lengths, budget: Budget, options: Options) -> Groups:
     return Groups(
         np.concatenate([warmup.samples, rest[packed.samples]]),
         np.concatenate([warmup.offsets, packed.offsets[1:] + len(warmup.samples)]),
+        np.concatenate([warmup.tokens, packed.tokens]),
     )
 
 

@@ -58,9 +58,10 @@ def _read_text(file: io.TextIOBase, column: str | None) -> ArrayLike:
 
 def _read_list(lines: Iterable[str]) -> Iterator[int]:
     for number, line in enumerate(lines, 1):
-        cell = line.strip().rstrip(_DELIMITERS).strip('"')
+        cell = line.strip().rstrip(_DELIMITERS)
         if cell and not cell.startswith("#"):
-            yield _length(cell, number, "give one length a line, or name a column with --column")
+            advice = "give one length a line, or name a column with --column"
+            yield _length(cell.strip('"'), number, advice)
 
 
 def _find_header(head: Sequence[str], column: str | None) -> tuple[int, str] | None:
@@ -85,15 +86,15 @@ def _read_table(
     lines: Iterator[str], header_line: int, delimiter: str, column: str | None
 ) -> Iterator[int]:
     above = header_line - 1
-    rows = csv.reader(
-        islice(lines, above, None), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
+    body = ("" if line.isspace() else line for line in islice(lines, above, None))
+    rows = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         header = tuple(next(rows))
         position = _position(header, column)
         for row in rows:
             number = above + rows.line_num
-            if not any(map(str.strip, row)):
+            # A lone "" is no empty row: it is how pandas writes a missing value in one column.
+            if row != [""] and not any(map(str.strip, row)):
                 continue
             if len(row) <= position or any(map(str.strip, row[len(header) :])):
                 raise ValueError(f"line {number} does not have the header's {len(header)} cells")
