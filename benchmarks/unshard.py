@@ -31,6 +31,7 @@ _REBUILDS: list[tuple[str, str, dict[str, int], tuple[int, ...], dict[str, Any]]
         (1, 500, 1000),
         {},
     ),
+    ("3 axes, 4,096 shards", _DIMS, {"tp": 8, "cp": 4, "dp": 128}, (1, 250, 250), {}),
     (
         "2 axes, 100 packed sequences",
         "t[cp:zigzag] h[tp]",

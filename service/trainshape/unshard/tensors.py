@@ -6,7 +6,7 @@ copied once, straight into the result, however many axes cut the tensor.
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,30 +26,42 @@ class Tensor(ABC):
         """The world rank of its first shard, by which messages name it."""
 
     @abstractmethod
-    def write(self, out: Array, places: Sequence[Runs]) -> None:
-        """Copy the entries into `out`, where the runs of each dim say."""
+    def values(self) -> Array:
+        """The entries, not to be changed."""
+
+    def pieces(self, places: Sequence[Runs]) -> Iterator["_Piece"]:
+        """What it is joined from, and where each piece goes if it goes to `places` itself."""
+        if all(places):
+            yield self, places
 
     def copy(self, dtype: np.dtype[Any]) -> Array:
         out = np.empty(self.shape, dtype)
-        self.write(out, [whole(extent) for extent in self.shape])
+        pieces = self.pieces([whole(extent) for extent in self.shape])
+        # In the order of memory, so that neighbours fill a page while it is in the cache.
+        for tensor, places in sorted(pieces, key=_corner):
+            _write(tensor.values(), out, places)
         return out
 
-    def values(self) -> Array:
-        """The entries, not to be changed."""
-        return self.copy(self.dtype)
+
+_Piece: TypeAlias = tuple[Tensor, Sequence[Runs]]
+
+
+def _corner(piece: _Piece) -> list[int]:
+    return [runs[0][0] + runs[0][2] for runs in piece[1]]
+
+
+def _write(array: Array, out: Array, places: Sequence[Runs]) -> None:
+    sources = [[slice(start, stop) for start, stop, _ in runs] for runs in places]
+    targets = [[slice(start + by, stop + by) for start, stop, by in runs] for runs in places]
+    blocks = zip(itertools.product(*sources), itertools.product(*targets), strict=True)
+    for source, target in blocks:
+        out[target] = array[source]
 
 
 class Shard(Tensor):
     def __init__(self, array: Array, rank: int) -> None:
         super().__init__(array.shape, array.dtype, rank)
         self._array = array
-
-    def write(self, out: Array, places: Sequence[Runs]) -> None:
-        sources = [[slice(start, stop) for start, stop, _ in runs] for runs in places]
-        targets = [[slice(start + by, stop + by) for start, stop, by in runs] for runs in places]
-        blocks = zip(itertools.product(*sources), itertools.product(*targets), strict=True)
-        for source, target in blocks:
-            out[target] = self._array[source]
 
     def values(self) -> Array:
         return self._array
@@ -68,11 +80,14 @@ class Joined(Tensor):
         self._runs = runs
         self._dim = dim
 
-    def write(self, out: Array, places: Sequence[Runs]) -> None:
-        inner = list(places)
+    def values(self) -> Array:
+        return self.copy(self.dtype)
+
+    def pieces(self, places: Sequence[Runs]) -> Iterator[_Piece]:
         for tensor, runs in zip(self._inputs, self._runs, strict=True):
+            inner = list(places)
             inner[self._dim] = compose(runs, places[self._dim])
-            tensor.write(out, inner)
+            yield from tensor.pieces(inner)
 
 
 class Summed(Tensor):
@@ -85,9 +100,6 @@ class Summed(Tensor):
         self._wide = accumulator_for(first.dtype)
         dtype = np.result_type(self._wide, np.float64) if average else self._wide
         super().__init__(first.shape, dtype, first.rank)
-
-    def write(self, out: Array, places: Sequence[Runs]) -> None:
-        Shard(self.values(), self.rank).write(out, places)
 
     def values(self) -> Array:
         total = self._checked(self._inputs[0].values()).astype(self._wide)
