@@ -1,0 +1,158 @@
+"""Tokens, roles, and what an account may see."""
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from tests.support.catalogs import MODEL, apply, refused, selected, shape, shape_name, version_name
+from tests.support.servers import LocalServer
+from trainshape.client import NotFound, NoTrainingConfiguration, PermissionDenied, Unauthenticated
+from trainshape.domain.callers import Caller, Role
+from trainshape.server import access
+from trainshape.server.app import CATALOG, PLANNING, SELECTION
+from trainshape.server.tokens import new_token, read_tokens, token_digest
+
+METHODS = [method for service in (CATALOG, SELECTION, PLANNING) for method in service.methods]
+LEAST_ROLE = {
+    "reader": "SelectShape BatchSelectShapes ResolveSlots PlanLaunch PlanUnshard PlanBatches "
+    "GetVersion ListVersions ListAccelerators ListModels GetCoverage",
+    "operator": "ExplainSelection ListDemand ListEvents WatchCatalog ExportCatalog",
+    "editor": "CreateVersion ValidateVersion RevokeVersions ApplyCatalog",
+}
+CALLERS = [*(Caller(role.name.lower(), role) for role in Role), Caller("acme", Role.READER, "acme")]
+TOKENS = {caller.name: new_token(caller) for caller in CALLERS}
+
+
+@pytest.fixture(scope="module")
+def server(loop, new_database, tmp_path_factory):
+    tokens = tmp_path_factory.mktemp("access") / "tokens.yaml"
+    tokens.write_text("".join(entry for _, entry in TOKENS.values()))
+    server = LocalServer(loop, new_database(), tokens=tokens, log_level="debug")
+    editor = as_caller(server, "editor")
+    apply(
+        editor,
+        shape("acme/private", public=False, node_count=2),
+        shape("acme/draft", public=False, evidence=None),
+        shape("rival/private", public=False, base_model="rival/secret", accelerator_type="B200"),
+        shape("rival/small", public=False),
+        shape("rival/open", node_count=4),
+        shape("rival/open-draft", base_model="rival/unreleased", evidence=None),
+        shape("rival/pulled-draft", base_model="rival/unreleased", evidence=None),
+        models=[{"base_model": name} for name in (MODEL, "rival/secret", "rival/unreleased")],
+    )
+    editor.revoke_versions(names=[version_name("rival/pulled-draft")])
+    yield server
+    server.stop()
+
+
+def as_caller(server, name):
+    return server.client(token=TOKENS[name][0])
+
+
+def status_of(server, method, authorization):
+    """The status of a request that can't be parsed, which is checked last."""
+    with grpc.insecure_channel(server.target) as channel:
+        stub = channel.unary_stream(f"/{method.containing_service.full_name}/{method.name}")
+        call = stub(b"\xff", metadata=[("authorization", authorization)] if authorization else [])
+        return call.code().name
+
+
+@pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
+def test_every_rpc_has_its_role_and_checks_it_before_the_request(server, method):
+    roles = list(LEAST_ROLE)
+    (least,) = [role for role in roles if method.name in LEAST_ROLE[role].split()]
+    for role in roles:
+        allowed = roles.index(role) >= roles.index(least)
+        status = status_of(server, method, f"bearer {TOKENS[role][0]}")
+        assert status == ("INVALID_ARGUMENT" if allowed else "PERMISSION_DENIED")
+    editor = TOKENS["editor"][0]
+    for bad in ("", "Bearer ", "Bearer a.b.c", f"Basic {editor}", f"Bearer {token_digest(editor)}"):
+        assert status_of(server, method, bad) == "UNAUTHENTICATED"
+
+
+def test_an_rpc_with_no_role_is_denied_to_an_editor(server, monkeypatch):
+    monkeypatch.delitem(access.ROLES, "GetCoverage")
+    with refused("ROLE_TOO_LOW", kind=PermissionDenied):
+        as_caller(server, "editor").get_coverage()
+
+
+def test_health_needs_no_token_and_reflection_does(server, grpcurl):
+    with grpc.insecure_channel(server.target) as channel:
+        health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+    assert health.status == health.SERVING
+    assert "Unauthenticated" in grpcurl(server.target, "list").stderr
+    header = f"authorization: Bearer {TOKENS['reader'][0]}"
+    assert SELECTION.full_name in grpcurl("-H", header, server.target, "list").stdout
+
+
+def test_an_account_acts_as_itself_and_may_name_no_other(server):
+    acme = as_caller(server, "acme")
+    assert selected(acme) == selected(acme, account="acme") == version_name("acme/private")
+    rival = {"account": "rival", "max_seq_len": -1}
+    for call in [
+        lambda: acme.select_shape(**rival),
+        lambda: acme.batch_select_shapes(requests=[{"base_model": MODEL}, rival]),
+        lambda: acme.plan_launch(job=rival),
+        lambda: acme.get_coverage(account="rival"),
+    ]:
+        with refused("ACCOUNT_NOT_ALLOWED", kind=PermissionDenied):
+            call()
+    assert selected(as_caller(server, "reader"), account="rival") == version_name("rival/small")
+
+
+def test_an_account_sees_its_own_shapes_and_the_published_ones_on_every_rpc(server):
+    acme = as_caller(server, "acme")
+    visible = list(map(version_name, ["acme/draft", "acme/private", "rival/open"]))
+    assert [version.name for version in acme.list_versions(page_size=1)] == visible
+    assert [each.name for each in acme.list_versions(filter="name!=x OR public=false")] == visible
+    assert not list(acme.list_versions(parent=shape_name("rival/private")))
+    assert [model.base_model for model in acme.list_models()] == [MODEL]
+    assert [cell.base_model for cell in acme.get_coverage().cells] == [MODEL]
+    for hidden in ["rival/private", "rival/open-draft", "rival/pulled-draft", "rival/absent"]:
+        name = version_name(hidden)
+        with refused("VERSION_NOT_FOUND", f"^version '{name}' does not exist$", NotFound):
+            acme.get_version(name=name)
+        with refused("VERSION_NOT_FOUND", kind=NotFound):
+            acme.plan_batches(sample_lengths=[1], shape=name)
+    with pytest.raises(NoTrainingConfiguration):
+        selected(acme, "rival/secret")
+    job = {"base_model": MODEL, "accelerator_type": "H100"}
+    with refused("NOT_ENOUGH_SLOTS", version_name("acme/private")):
+        acme.plan_launch(job=job, slots={"hostfile": "a slots=8"}, command=["train.py"])
+
+
+def test_events_name_the_actor_and_no_token_reaches_the_log(server):
+    assert {event.actor for event in as_caller(server, "operator").list_events()} == {"editor"}
+    with refused("INVALID_TOKEN", kind=Unauthenticated):
+        server.client(token="ts_wrong").get_coverage()
+    assert server.logs("call_finished")
+    assert "ts_" not in server.log_text()
+
+
+ENTRY = f"- name: a\n  role: reader\n  sha256: '{'1' * 64}'\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "expected a list"),
+        ("- [", "not YAML"),
+        (ENTRY + "  acount: acme\n", ":1: an entry has the keys"),
+        (ENTRY + "  role: editor\n", "at most once"),
+        (ENTRY + "  account:\n", "leave it out"),
+        (ENTRY.replace("reader", "editor") + "  account: acme\n", "only a reader"),
+        (ENTRY.replace("reader", "admin"), "role must be"),
+        (ENTRY.replace("1" * 64, "ts_the-token-itself"), "64 hex digits$"),
+        (ENTRY * 2, ":4: this sha256 is listed twice"),
+    ],
+)
+def test_a_tokens_file_that_could_grant_the_wrong_thing_is_refused(tmp_path, text, words):
+    (tmp_path / "tokens.yaml").write_text(text)
+    with refused("INVALID_TOKENS_FILE", words):
+        read_tokens(tmp_path / "tokens.yaml")
+
+
+def test_a_tokens_file_as_windows_saves_it(tmp_path):
+    text = f"- name: 007\r\n  role: Reader\r\n  sha256: {'1E' * 32}\r\n  account: 1.10\r\n"
+    (tmp_path / "tokens.yaml").write_bytes(text.encode("utf-8-sig"))
+    assert read_tokens(tmp_path / "tokens.yaml") == {"1e" * 32: Caller("007", Role.READER, "1.10")}

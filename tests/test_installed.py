@@ -1,0 +1,41 @@
+"""What a user gets: light imports, and a wheel that holds everything."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [
+        *((name, "grpc sqlalchemy torch") for name in ("slots", "launch", "unshard", "batching")),
+        ("client", "sqlalchemy numpy"),
+        ("cli.app", "sqlalchemy numpy grpc"),
+    ],
+)
+def test_an_import_loads_only_what_it_needs(module, unwanted):
+    code = f"import sys, trainshape.{module}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not set(unwanted.split()) & set(loaded)
+
+
+def test_a_wheel_built_from_the_sdist_serves_all_three_services(tmp_path, spawn_server):
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
+    zipfile.ZipFile(wheel).extractall(site)
+    code = (
+        f"import sys; sys.path.insert(0, {str(site)!r}); from trainshape.cli import app; "
+        f"assert app.__file__.startswith({str(site)!r}); app.main()"
+    )
+    client = spawn_server("--starter", command=[sys.executable, "-c", code]).client()
+    assert len(list(client.list_versions())) == 592
+    job = {"base_model": "Qwen/Qwen3-8B", "accelerator_type": "H100"}
+    assert client.select_shape(**job).version.validated
+    assert client.resolve_slots(hostfile="a slots=8").world_size == 8
