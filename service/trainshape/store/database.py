@@ -4,6 +4,7 @@ import os
 import socket
 import sqlite3
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -17,7 +18,9 @@ from trainshape.store.rows import Row
 _Item = TypeVar("_Item")
 
 _CHUNK = 1000
-_SQLITE_BUSY_SECONDS = 120
+_SQLITE_BUSY_SECONDS = 5
+_SQLITE_LOCK_SECONDS = 120
+_SQLITE_RETRY_SECONDS = 0.003
 _POSTGRES_DEFAULTS = {
     "application_name": "trainshape",
     "client_encoding": "utf8",
@@ -135,13 +138,33 @@ class Session:
         if not self.is_sqlite:
             self.execute(sa.text(f"ANALYZE {table.name}"))
 
+    def execute_when_free(self, sql: str) -> None:
+        """Run a SQLite statement that needs the file's lock, in short waits.
+
+        SQLite's own wait can't be interrupted, and backs off until a busy writer starves it.
+        """
+        deadline = time.monotonic() + _SQLITE_LOCK_SECONDS
+        self._driver.execute("PRAGMA busy_timeout = 0")
+        try:
+            while True:
+                try:
+                    self.execute(sa.text(sql)).close()
+                    return
+                except sa.exc.OperationalError as error:
+                    busy = getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+                    if not busy or time.monotonic() > deadline:
+                        raise
+                time.sleep(_SQLITE_RETRY_SECONDS)
+        finally:
+            self._driver.execute(f"PRAGMA busy_timeout = {_SQLITE_BUSY_SECONDS * 1000}")
+
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """A write transaction. It is rolled back unless the block calls `commit`."""
         try:
             if self.is_sqlite:
                 # A deferred transaction that meets another writer fails instead of waiting.
-                self.execute(sa.text("BEGIN IMMEDIATE"))
+                self.execute_when_free("BEGIN IMMEDIATE")
             else:
                 self.execute(sa.text("BEGIN ISOLATION LEVEL READ COMMITTED"))
                 self.execute(_POSTGRES_WRITE_SETTINGS)

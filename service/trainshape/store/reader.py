@@ -75,7 +75,7 @@ class Reader:
             wanted = _starts_with(f"{shape}/") & versions.c.latest_validated
         else:
             wanted = versions.c.name == names.version_name(shape, number)
-        row = self._select(*rows.VERSION_COLUMNS, where=[wanted]).first()
+        row = self.session.execute(self._query(*rows.VERSION_COLUMNS, where=[wanted])).first()
         return rows.read_version(row) if row else None
 
     def versions(
@@ -97,7 +97,8 @@ class Reader:
     def models_named_for(self, account: str) -> set[str]:
         """The models of the versions that this account may see."""
         where = _listing_conditions(Listing(visible_to=account))
-        return set(self._select(sa.distinct(versions.c.base_model), where=where).scalars())
+        query = self._query(versions.c.base_model, where=where).distinct()
+        return set(self.session.execute(query).scalars())
 
     def coverage(self, account: str) -> list[Cell]:
         """What the account could select: the latest validated of its own and the public shapes."""
@@ -139,9 +140,6 @@ class Reader:
 
     def _query(self, *columns: Any, where: Sequence[Any]) -> sa.Select[*tuple[Any, ...]]:
         return sa.select(*columns).where(self._holds(versions), *where)
-
-    def _select(self, *columns: Any, where: Sequence[Any]) -> sa.CursorResult[*tuple[Any, ...]]:
-        return self.session.execute(self._query(*columns, where=where))
 
 
 def _starts_with(prefix: str) -> sa.ColumnElement[bool]:

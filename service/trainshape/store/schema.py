@@ -1,6 +1,5 @@
 """Bringing a database's schema up to date, and moving a catalog between databases."""
 
-import time
 from importlib.resources import files
 
 import sqlalchemy as sa
@@ -18,7 +17,6 @@ from trainshape.store.writer import lock_head
 
 # Any fixed number: replicas that start together take this advisory lock in turn.
 _MIGRATION_LOCK = 0x7472_6169_6E73
-_WAL_ATTEMPTS = 50
 
 
 def migrate(database: Database) -> tuple[str | None, str]:
@@ -30,7 +28,8 @@ def migrate(database: Database) -> tuple[str | None, str]:
     try:
         with database.session() as session:
             if session.is_sqlite:
-                _use_write_ahead_log(session)
+                # With a write-ahead log, readers never wait for a writer.
+                session.execute_when_free("PRAGMA journal_mode = WAL")
             with session.transaction():
                 if not session.is_sqlite:
                     session.execute(sa.text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
@@ -78,19 +77,6 @@ def copy_catalog(source: Database, target: Database) -> int:
             writing.analyze(tables.versions)
             writing.commit()
     return revision
-
-
-def _use_write_ahead_log(session: Session) -> None:
-    """Readers then never wait for a writer. The switch alone ignores SQLite's busy timeout."""
-    for attempts_left in reversed(range(_WAL_ATTEMPTS)):
-        try:
-            session.execute(sa.text("PRAGMA journal_mode = WAL")).close()
-        except sa.exc.OperationalError as error:
-            if not attempts_left or getattr(error.orig, "sqlite_errorname", "") != "SQLITE_BUSY":
-                raise
-            time.sleep(0.1)
-        else:
-            return
 
 
 def _seed(session: Session) -> None:
