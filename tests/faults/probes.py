@@ -100,6 +100,18 @@ def children(server):
     return found
 
 
+@contextmanager
+def suspended(processes):
+    for process in processes:
+        process.suspend()
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
 def has_ended(process):
     """A zombie counts: a container's first process may never reap it."""
     try:

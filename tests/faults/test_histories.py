@@ -22,7 +22,8 @@ def run_through_every_fault(cluster):
             callers.wait_for_writes(10)
     history = callers.history
 
-    assert broken_promises(history) == {}
+    broken = broken_promises(history)
+    assert broken == {}
     assert any(call.is_write and call.outcome in FAILURES for call in history.calls)
     assert {Select, ListLatest} < {
         type(call.request) for call in history.calls if call.outcome == OK

@@ -1,8 +1,8 @@
 """Too many calls, huge plans and slow watchers. benchmarks/ measures what they cost in speed."""
 
 from collections import Counter
-from contextlib import contextmanager
 
+import psutil
 import pytest
 
 from tests.faults.probes import (
@@ -11,6 +11,7 @@ from tests.faults.probes import (
     has_ended,
     many_shapes,
     status,
+    suspended,
     writes_held_up,
 )
 from tests.support.catalogs import apply, revision, selected, shape, version_name
@@ -44,8 +45,11 @@ def connection(server):
         yield connection
 
 
-def test_a_flood_of_selections_is_answered_or_refused(connection):
-    calls = [connection.start_select() for _ in range(500)]
+def test_a_flood_of_selections_is_answered_or_refused(server, connection):
+    assert status(connection.start_select()) == "OK"
+    # One Python thread can't send faster than the server answers, so the calls are saved up.
+    with suspended([psutil.Process(server.process.pid)]):
+        calls = [connection.start_select() for _ in range(500)]
 
     assert {status(call) for call in calls} == {"OK", "RESOURCE_EXHAUSTED"}
     answers = {call.result().version.name for call in calls if status(call) == "OK"}
@@ -58,24 +62,16 @@ def test_the_excess_is_refused_without_waiting_and_changes_nothing(client, conne
     with writes_held_up(database):
         writes = [connection.start_apply(each) for each in many_shapes(100)]
         eventually(lambda: sum(write.done() for write in writes) >= len(writes) - MAX_PENDING)
+        assert status(connection.start_select()) == "OK"
 
     statuses = Counter(map(status, writes))
     assert set(statuses) == {"OK", "RESOURCE_EXHAUSTED"}
     assert revision(client) == before + statuses["OK"]
 
 
-@contextmanager
 def planners_frozen(server):
     """A plan that takes as long as the test likes."""
-    planners = eventually(lambda: children(server))
-    for planner in planners:
-        planner.suspend()
-    try:
-        yield planners
-    finally:
-        for planner in planners:
-            if not has_ended(planner):
-                planner.resume()
+    return suspended(eventually(lambda: children(server)))
 
 
 def test_selections_go_on_during_a_huge_plan(server, client, connection):
