@@ -2,12 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run install test soak lint format generate pin bench
+.PHONY: run install launchers test soak lint format generate pin bench
 
 run: .venv/installed  ## Serve the starter catalog on SQLite
 	$(BIN)/trainshape serve --starter
 
 install: .venv/installed-dev  ## Install the package and its development tools into .venv
+
+launchers: install  ## Add torch and DeepSpeed, which some tests and benchmarks really run
+	$(INSTALL) torch==2.13.0
+	DS_BUILD_OPS=0 $(INSTALL) deepspeed==0.20.3
 
 test: install  ## Run the tests; pass options as ARGS="-k slots"
 	$(BIN)/python -m pytest $(ARGS)
@@ -35,7 +39,7 @@ generate: install  ## Rewrite all that is generated from the protos and the comm
 pin: install  ## Pin the versions that are installed
 	$(BIN)/python scripts/pin.py > constraints.txt
 
-bench: install  ## Run every benchmark, or ARGS="selection", and rewrite docs/performance.md
+bench: launchers  ## Run every benchmark, or ARGS="selection", and rewrite docs/performance.md
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:

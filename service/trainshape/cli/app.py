@@ -79,6 +79,8 @@ def build() -> Any:
             if flags := [flag for flag in option.opts if flag.startswith("--")]:
                 option.envvar = "TRAINSHAPE_" + flags[0][2:].replace("-", "_").upper()
                 option.show_envvar = False
+                if option.is_flag:
+                    option.metavar = ""  # Help would show `<bool>`, as if it took a value.
     return group
 
 

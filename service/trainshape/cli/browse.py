@@ -7,7 +7,7 @@ import typer
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from trainshape.cli import describe
-from trainshape.cli.options import MOST_INT64, Connection
+from trainshape.cli.options import MOST_INT64, Connection, number_option
 from trainshape.cli.output import JsonFlag, plain, print_columns, print_json, progress
 from trainshape.domain import names
 from trainshape.v1 import catalog_pb2 as pb
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _PAGE_SIZE = 1000
 
-Limit = Annotated[int, typer.Option(min=0, help="List at most this many; 0 lists all.")]
+Limit = Annotated[int, number_option(help="List at most this many; 0 lists all.")]
 
 
 def list_versions(
@@ -84,7 +84,7 @@ def show(
 def events(
     connection: Connection,
     after_revision: Annotated[
-        int, typer.Option(min=0, max=MOST_INT64, help="Start past this revision.")
+        int, number_option(most=MOST_INT64, help="Start past this revision.")
     ] = 0,
     follow: Annotated[
         bool, typer.Option("--follow", help="Keep printing; with --json, a revision a line.")

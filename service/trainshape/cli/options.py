@@ -21,6 +21,17 @@ MOST_INT64 = 2**63 - 1
 _MOST_SECONDS = 10**7
 
 
+def number_option(*flags: str, most: float = MOST_INT32, **details: Any) -> Any:
+    """An option for a number from 0 to `most`. typer's own bounds would crowd the help."""
+
+    def check(value: float | None) -> float | None:
+        if value is not None and not 0 <= value <= most:
+            raise typer.BadParameter(f"{value} is not from 0 to {most}")
+        return value
+
+    return typer.Option(*flags, callback=check, **{"metavar": "N", **details})
+
+
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     """The command with each group's fields in place of the group, as typer wants them."""
     groups: dict[str, Any] = {}
@@ -45,6 +56,10 @@ def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     return expanded
 
 
+def _seconds(panel: str, text: str) -> Any:
+    return number_option(most=_MOST_SECONDS, metavar="SECONDS", rich_help_panel=panel, help=text)
+
+
 def _connection(*flags: str, **details: Any) -> Any:
     return typer.Option(*flags, rich_help_panel="Connection", **details)
 
@@ -59,9 +74,9 @@ class Connection:
     tls_ca: Annotated[Path | None, _connection(help="Use TLS, and trust this CA.")] = None
     client_cert: Annotated[Path | None, _connection(help="A certificate for mutual TLS.")] = None
     client_key: Annotated[Path | None, _connection(help="Its key.")] = None
-    timeout: Annotated[
-        float | None, _connection(min=0, max=_MOST_SECONDS, help="Seconds to wait for an answer.")
-    ] = None
+    timeout: Annotated[float | None, _seconds("Connection", "How long to wait for an answer.")] = (
+        None
+    )
 
     def client(self) -> "Client":
         from trainshape.client import Client, Tls
@@ -76,12 +91,12 @@ def _job(*flags: str, **details: Any) -> Any:
 
 
 def _count(*flags: str, **details: Any) -> Any:
-    return _job(*flags, min=0, max=MOST_INT32, metavar="N", **details)
+    return number_option(*flags, rich_help_panel="Job", show_default=False, **details)
 
 
-def _fact(**details: Any) -> Any:
+def _fact(option: Callable[..., Any] = typer.Option, **details: Any) -> Any:
     panel = "A model that the catalog doesn't hold"
-    return typer.Option(rich_help_panel=panel, show_default=False, **details)
+    return option(rich_help_panel=panel, show_default=False, **details)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,13 +125,13 @@ class JobOptions:
     ] = False
     ranking: Annotated[Ranking | None, _job(case_sensitive=False, help="What is best.")] = None
     max_alternatives: Annotated[int, _count(help="Show this many runners-up.")] = 0
-    max_staleness: Annotated[
-        float, _job(min=0, max=_MOST_SECONDS, help="Accept a catalog this many seconds old.")
-    ] = 0
+    max_staleness: Annotated[float, _seconds("Job", "Accept a catalog that is this old.")] = 0
     derived_from: Annotated[str, _fact(help="The model that it is a fine-tune of.")] = ""
     model_type: Annotated[str, _fact(help="Its architecture, such as llama.")] = ""
-    parameter_count: Annotated[int, _fact(min=0, max=MOST_INT64, help="Its parameters.")] = 0
-    attention_heads: Annotated[int, _fact(min=0, max=MOST_INT32, help="Its attention heads.")] = 0
+    parameter_count: Annotated[
+        int, _fact(number_option, most=MOST_INT64, help="Its parameters.")
+    ] = 0
+    attention_heads: Annotated[int, _fact(number_option, help="Its attention heads.")] = 0
 
     def request(self) -> SelectShapeRequest:
         preferred, *alternatives = self.accelerator or [""]

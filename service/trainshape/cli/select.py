@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from trainshape.cli import describe
-from trainshape.cli.options import MOST_INT64, Connection, JobOptions
+from trainshape.cli.options import MOST_INT64, Connection, JobOptions, number_option
 from trainshape.cli.output import JsonFlag, counted, plain, print_columns, print_json
 from trainshape.v1.selection_pb2 import (
     ExplainSelectionRequest,
@@ -42,7 +42,7 @@ def explain(
     connection: Connection,
     revision: Annotated[
         int | None,
-        typer.Option(min=0, max=MOST_INT64, help="Ask what the catalog answered then."),
+        number_option(most=MOST_INT64, help="Ask what the catalog answered then."),
     ] = None,
     show_all: Annotated[
         bool, typer.Option("--all", help="List every version, not only the nearest.")

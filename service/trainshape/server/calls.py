@@ -112,8 +112,13 @@ class Pipeline:
                 code = "DEADLINE_EXCEEDED" if expired else "CANCELLED"
                 raise
             except Exception as error:
-                code = self._fail(method, request_id, context, error)
-                return None
+                if context.done():
+                    code = "CANCELLED"
+                    return None
+                refusal = self._typed(error, method, request_id)
+                code, status = refusal.code, write_status(refusal, request_id)
+                details = ((DETAILS_KEY, status.SerializeToString()),)
+                await context.abort(grpc.StatusCode[code], status.message, details)
             finally:
                 (succeeded if code == "OK" else self._metrics.calls.labels(method, code)).inc()
                 latency.observe(time.perf_counter() - started)
@@ -123,17 +128,11 @@ class Pipeline:
 
         return guarded
 
-    def _fail(self, method: str, request_id: str, context: Context, error: Exception) -> str:
-        if context.done():
-            return "CANCELLED"
-        if not isinstance(error, TrainshapeError):
-            self._log.error("call_failed", request_id=request_id, method=method, exc_info=error)
-            error = Internal("INTERNAL", "the server failed; its log has this request's id")
-        status = write_status(error, request_id)
-        context.set_code(grpc.StatusCode[error.code])
-        context.set_details(status.message)
-        context.set_trailing_metadata(((DETAILS_KEY, status.SerializeToString()),))
-        return error.code
+    def _typed(self, error: Exception, method: str, request_id: str) -> TrainshapeError:
+        if isinstance(error, TrainshapeError):
+            return error
+        self._log.error("call_failed", request_id=request_id, method=method, exc_info=error)
+        return Internal("INTERNAL", "the server failed; its log has this request's id")
 
 
 def _read(request_type: type[Message], payload: bytes, caller: Caller, walk: bool) -> Message:

@@ -18,6 +18,9 @@ def create_server(settings: Settings) -> grpc.aio.Server:
             ("grpc.so_reuseport", int(settings.workers > 1)),
             ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES),
             ("grpc.max_send_message_length", MOST_MESSAGE_BYTES),
+            # Clients look a name up only when they reconnect, and so find new replicas. Calls and
+            # watches that are under way stay on the old connection.
+            ("grpc.max_connection_age_ms", 300_000),
             # Watchers ping a quiet stream, to notice a server that has vanished.
             ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
         ]

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -60,6 +61,7 @@ class Database:
         self.name = parsed.set(query={}).render_as_string(hide_password=True)
         """Safe to log."""
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
+        self.file = Path(parsed.database or "") if self.is_sqlite else None
         # Reads are single statements, so only writes pay for a transaction. The pool has no
         # limit of its own: the threads that use it are counted.
         self._engine = sa.create_engine(
@@ -159,8 +161,11 @@ class Session:
             self._driver.execute(f"PRAGMA busy_timeout = {_SQLITE_BUSY_SECONDS * 1000}")
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """A write transaction. It is rolled back unless the block calls `commit`."""
+    def transaction(self, lock: int | None = None) -> Iterator[None]:
+        """A write transaction. It is rolled back unless the block calls `commit`.
+
+        Those that name the same `lock` take turns. On SQLite, all do.
+        """
         try:
             if self.is_sqlite:
                 # A deferred transaction that meets another writer fails instead of waiting.
@@ -168,6 +173,8 @@ class Session:
             else:
                 self.execute(sa.text("BEGIN ISOLATION LEVEL READ COMMITTED"))
                 self.execute(_POSTGRES_WRITE_SETTINGS)
+                if lock is not None:
+                    self.execute(sa.text(f"SELECT pg_advisory_xact_lock({lock:d})"))
             yield
         finally:
             self.connection.rollback()

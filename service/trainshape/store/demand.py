@@ -13,6 +13,7 @@ from trainshape.store.rows import Row
 from trainshape.store.tables import demand
 
 _BY_CALLS = (demand.c.calls, demand.c.last_time, demand.c.id)
+# Replicas that add to the same rows in different orders would deadlock.
 _DEMAND_LOCK = 0x7472_6169_6E64
 _ADD_TO_EXISTING = (
     "ON CONFLICT (id) DO UPDATE SET calls = demand.calls + excluded.calls,"
@@ -29,8 +30,7 @@ _POSTGRES_UPSERT = sa.text(
 def record_demand(session: Session, calls: Mapping[Job, int], now: int, keep: int) -> None:
     """Add to the counts. Past `keep` jobs, the least asked for go, the oldest first."""
     found = [_row(job, count, now) for job, count in calls.items()]
-    with session.transaction():
-        _lock(session)
+    with session.transaction(lock=_DEMAND_LOCK):
         if session.is_sqlite:
             holes = ", ".join("?" * len(demand.columns))
             session.execute_many(f"INSERT INTO demand VALUES ({holes}) {_ADD_TO_EXISTING}", found)
@@ -44,8 +44,7 @@ def record_demand(session: Session, calls: Mapping[Job, int], now: int, keep: in
 
 
 def forget_demand(session: Session, before: int) -> None:
-    with session.transaction():
-        _lock(session)
+    with session.transaction(lock=_DEMAND_LOCK):
         session.execute(demand.delete().where(demand.c.last_time < before))
         session.commit()
 
@@ -86,12 +85,6 @@ def demand_for(
     }
     ordered = sorted(found.values(), key=lambda row: (-row.calls, row.job))
     return [_read(row) for row in ordered]
-
-
-def _lock(session: Session) -> None:
-    """Replicas that add to the same rows in different orders would deadlock."""
-    if not session.is_sqlite:
-        session.execute(sa.text(f"SELECT pg_advisory_xact_lock({_DEMAND_LOCK})"))
 
 
 def _row(job: Job, calls: int, now: int) -> Row:

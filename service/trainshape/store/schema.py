@@ -1,5 +1,7 @@
 """Bringing a database's schema up to date, and moving a catalog between databases."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 
 import sqlalchemy as sa
@@ -15,56 +17,48 @@ from trainshape.store.database import Database, DatabaseUnavailable, Session
 from trainshape.store.reader import read_head
 from trainshape.store.writer import lock_head
 
-# Any fixed number: replicas that start together take this advisory lock in turn.
+# Any fixed number: replicas that start together take this lock in turn.
 _MIGRATION_LOCK = 0x7472_6169_6E73
 
 
 def migrate(database: Database) -> tuple[str | None, str]:
     """Upgrade in one transaction, under a lock. Returns the schema's version before and after."""
-    config = Config()
-    location = str(files("trainshape") / "migrations")
-    config.set_main_option("script_location", location.replace("%", "%%"))
-    known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
-    try:
-        with database.session() as session:
-            if session.is_sqlite:
-                # With a write-ahead log, readers never wait for a writer.
-                session.execute_when_free("PRAGMA journal_mode = WAL")
-            with session.transaction():
-                if not session.is_sqlite:
-                    session.execute(sa.text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
-                before = MigrationContext.configure(session.connection).get_current_revision()
-                if before is not None and before not in known:
-                    raise FailedPrecondition(
-                        "SCHEMA_TOO_NEW",
-                        f"{database.name} has schema {before}, newer than this trainshape's "
-                        f"{known[0]}; upgrade trainshape",
-                    )
-                config.attributes["connection"] = session.connection
-                command.upgrade(config, "head")
-                if before is None:
-                    _seed(session)
-                session.commit()
-    except (DatabaseUnavailable, sa.exc.DBAPIError) as error:
-        cause = error.cause if isinstance(error, DatabaseUnavailable) else error.orig
-        raise FailedPrecondition(
-            "DATABASE_UNUSABLE", f"can't use {database.name}: {cause}"
-        ) from None
-    return before, known[0]
+    config = _alembic_config()
+    with _opened(database) as session:
+        if session.is_sqlite:
+            # With a write-ahead log, readers never wait for a writer.
+            session.execute_when_free("PRAGMA journal_mode = WAL")
+        with session.transaction(lock=_MIGRATION_LOCK):
+            before, after = _schema_versions(session, database, config)
+            config.attributes["connection"] = session.connection
+            command.upgrade(config, "head")
+            if before is None:
+                _seed(session)
+            session.commit()
+    return before, after
 
 
 def copy_catalog(source: Database, target: Database) -> int:
     """Copy everything, history and demand too, into an unused database. Returns the revision.
 
-    Writes to the source wait meanwhile, so the copy shows one revision.
+    The source is not changed. Writes to it wait meanwhile, so the copy shows one revision.
     """
-    migrate(source)
-    with source.session() as reading:
-        # A mistyped path would otherwise give a backup of nothing.
-        if not read_head(reading).revision:
-            raise FailedPrecondition("DATABASE_EMPTY", f"{source.name} holds no catalog")
+    # A mistyped name would otherwise give a backup of nothing.
+    empty = FailedPrecondition("DATABASE_EMPTY", f"{source.name} holds no catalog")
+    if source.file and not source.file.exists():
+        raise empty
+    with _opened(source) as reading:
+        found, newest = _schema_versions(reading, source, _alembic_config())
+        if found not in (None, newest):
+            raise FailedPrecondition(
+                "DATABASE_UNUSABLE",
+                f"{source.name} has the older schema {found}; copy it with the trainshape that "
+                "serves it, or run `trainshape migrate` first",
+            )
+        if found is None or not read_head(reading).revision:
+            raise empty
         migrate(target)
-        with target.session() as writing, writing.transaction():
+        with _opened(target) as writing, writing.transaction():
             if lock_head(writing).revision:
                 raise FailedPrecondition(
                     "DATABASE_IN_USE", f"{target.name} holds a catalog already; use a new database"
@@ -79,10 +73,41 @@ def copy_catalog(source: Database, target: Database) -> int:
     return revision
 
 
+@contextmanager
+def _opened(database: Database) -> Iterator[Session]:
+    """A session whose failures give their cause: an operator reads these, not a caller."""
+    try:
+        with database.session() as session:
+            yield session
+    except (DatabaseUnavailable, sa.exc.DBAPIError) as error:
+        cause = error.cause if isinstance(error, DatabaseUnavailable) else error.orig
+        message = f"can't use {database.name}: {cause}"
+        raise FailedPrecondition("DATABASE_UNUSABLE", message) from None
+
+
+def _alembic_config() -> Config:
+    config = Config()
+    location = str(files("trainshape") / "migrations")
+    config.set_main_option("script_location", location.replace("%", "%%"))
+    return config
+
+
+def _schema_versions(
+    session: Session, database: Database, config: Config
+) -> tuple[str | None, str]:
+    """The database's version, or None for a new one, and the newest that this package knows."""
+    known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
+    found = MigrationContext.configure(session.connection).get_current_revision()
+    if found is not None and found not in known:
+        raise FailedPrecondition(
+            "SCHEMA_TOO_NEW",
+            f"{database.name} has schema {found}, newer than this trainshape's {known[0]}; "
+            "upgrade trainshape",
+        )
+    return found, known[0]
+
+
 def _seed(session: Session) -> None:
     session.insert(tables.head, [(1, 0, 0)])
-    accelerators = builtin_accelerators().by_type.values()
-    session.insert(
-        tables.accelerators,
-        [(*rows.accelerator_row(each), 0, tables.OPEN) for each in accelerators],
-    )
+    accelerators = map(rows.accelerator_row, builtin_accelerators().by_type.values())
+    session.insert(tables.accelerators, [(*row, 0, tables.OPEN) for row in accelerators])

@@ -1,0 +1,103 @@
+"""Real servers and databases for benchmarks, and what a load costs them."""
+
+import itertools
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks import workloads
+from benchmarks.driver import Driver, Tally
+from tests.support.postgres import Postgres, find_binaries
+from tests.support.servers import ServerProcess
+
+DATABASES = ("SQLite", "PostgreSQL")
+SECONDS = 1.5
+ROUNDS = 5
+
+
+class Peer(NamedTuple):
+    target: str
+    process: subprocess.Popen
+
+
+class Rig(ExitStack):
+    """Everything that it starts is on loopback, and ends with its block."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self._numbers = itertools.count()
+        self._postgres = None
+
+    def database(self, kind: str) -> str:
+        if kind == "SQLite":
+            return f"sqlite:///{self.folder}/{next(self._numbers)}.db"
+        if not find_binaries():
+            sys.exit("This benchmark needs PostgreSQL (on Debian: apt-get install postgresql).")
+        self._postgres = self._postgres or self.enter_context(Postgres(durable=True))
+        return self._postgres.new_database()
+
+    def server(
+        self, database: str, *arguments: object, shapes: int = 0, **options
+    ) -> ServerProcess:
+        log = self.folder / f"{next(self._numbers)}.log"
+        server = ServerProcess(log, "--database", database, *arguments, **options)
+        self.callback(server.stop)
+        if shapes:
+            server.client().apply_catalog(catalog=workloads.catalog(shapes))
+        return server
+
+    def peer(self, kind: str, argument: object) -> Peer:
+        command = [sys.executable, "-m", "benchmarks.peer_servers", kind, str(argument)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = self.enter_context(subprocess.Popen(command, **pipes))
+        return Peer(f"127.0.0.1:{int(process.stdout.readline())}", process)
+
+    def bare_like(self, server: ServerProcess, requests: Iterator[bytes]) -> Peer:
+        """The bare server, with answers as long as `server`'s are on average."""
+        tally = load(server, requests, 0.5)
+        return self.peer("bare", tally.response_bytes // tally.calls - 5)
+
+
+def cpu_used(server) -> float:
+    process = psutil.Process(server.process.pid)
+    return sum(sum(each.cpu_times()[:2]) for each in (process, *process.children(recursive=True)))
+
+
+def megabytes(server) -> float:
+    return psutil.Process(server.process.pid).memory_info().rss / 1e6
+
+
+def load(server, requests: Iterator[bytes], seconds: float = SECONDS, headers=None) -> Tally:
+    with Driver(server.target, headers) as driver:
+        return driver.closed_loop(requests, seconds)
+
+
+def calls_a_cpu_second(server, requests, seconds=SECONDS, *, hits=True, headers=None) -> float:
+    before = cpu_used(server)
+    tally = load(server, requests, seconds, headers)
+    spent = cpu_used(server) - before
+    if tally.failure_latencies if hits else tally.latencies:
+        raise AssertionError(f"calls did not all {'hit' if hits else 'miss'}")
+    return tally.calls / spent
+
+
+def in_turns(*measures: Callable[[], float], rounds: int = ROUNDS) -> list[list[float]]:
+    """Each measure's figures, taken in turns so that a busy moment weighs on all alike."""
+    taken = [[measure() for measure in measures] for _ in range(rounds)]
+    return [list(figures) for figures in zip(*taken, strict=True)]
+
+
+def median_ratio(figures: list[float], base: list[float]) -> float:
+    return statistics.median(each / other for each, other in zip(figures, base, strict=True))
+
+
+def percentile(values: list[float], share: float) -> float:
+    return sorted(values)[min(int(len(values) * share), len(values) - 1)]
