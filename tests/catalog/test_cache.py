@@ -1,8 +1,8 @@
 """The cache saves queries, is bounded, and is never stale unless the caller allows it."""
 
 import asyncio
+import itertools
 import sqlite3
-import threading
 from contextlib import closing
 from datetime import timedelta
 
@@ -12,7 +12,7 @@ from tests.support.catalogs import MODEL, apply, selected, shape, version_name
 from trainshape.catalog import follow, views
 from trainshape.client import NoTrainingConfiguration
 from trainshape.domain.changes import Head
-from trainshape.store import threads
+from trainshape.store import aio, quick
 from trainshape.store.database import Database
 
 
@@ -49,20 +49,20 @@ def test_a_write_on_one_replica_is_seen_at_once_on_another(server, client, start
 
 
 def test_a_call_never_joins_a_revision_read_that_began_before_it(loop, tmp_path, monkeypatch):
-    reads, entered, release = [], threading.Event(), threading.Event()
+    numbers, entered, release = itertools.count(1), asyncio.Event(), asyncio.Event()
 
-    def slow_read(_session):
-        reads.append(Head(len(reads) + 1, 0))
+    async def slow_read(_self):
+        head = Head(next(numbers), 0)
         entered.set()
-        release.wait(10)
-        return reads[-1]
+        await release.wait()
+        return head
 
-    monkeypatch.setattr(threads, "read_head", slow_read)
+    monkeypatch.setattr(quick._SqliteReads, "head", slow_read)
 
     async def scenario():
-        database = threads.AsyncDatabase(Database(str(tmp_path / "unused.db")))
+        database = aio.AsyncDatabase(Database(str(tmp_path / "unused.db")))
         first = database.head()
-        await asyncio.to_thread(entered.wait, 10)
+        await entered.wait()
         later = [database.head() for _ in range(3)]
         release.set()
         heads = await asyncio.gather(first, *later)

@@ -105,7 +105,9 @@ def test_filter_recheck_server_and_brute_force_agree(server, client, seed):
             expected = brute_force(request, listed, models)
             job = canonical_job(read_ask(request).job, reference.accelerators)
             criteria = criteria_of(job, reference)
-            by_sql = {each.name for each in fitting_versions(session, reader.revision, criteria)}
+            by_sql = {
+                each.name for each in reader.found_by(fitting_versions(reader.revision, criteria))
+            }
             by_recheck = {each.name for each in stored if not failures(criteria, each)}
             assert by_sql == by_recheck == set(expected), request
             try:

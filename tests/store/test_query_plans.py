@@ -4,7 +4,7 @@ import re
 
 import sqlalchemy as sa
 
-from tests.support.catalogs import apply, selected, shape, shape_name, version_name
+from tests.support.catalogs import apply, shape, shape_name, version_name
 from trainshape.store.database import Database
 from trainshape.v1.catalog_pb2 import ListVersionsRequest
 
@@ -14,7 +14,6 @@ def test_every_query_of_the_busy_calls_searches_an_index(server, client):
         {"base_model": f"m{n}", "model_type": f"t{n}", "parameter_count": 9} for n in range(300)
     ]
     apply(client, *(shape(f"s{n}", base_model=f"m{n % 300}") for n in range(3000)), models=models)
-    selected(client, "m0")
     statements = []
 
     def record(_connection, _cursor, statement, parameters, _context, _many):
@@ -23,9 +22,13 @@ def test_every_query_of_the_busy_calls_searches_an_index(server, client):
 
     sa.event.listen(sa.Engine, "before_cursor_execute", record)
     try:
-        selected(client, "m1", max_seq_len=100, accelerator_type="H100")
-        selected(client, "m2", allow_compatible=True, max_seq_len=100, account="acme")
-        client.explain_selection(request={"base_model": "m3", "training_shape": shape_name("s9")})
+        # An explanation runs a selection's queries through SQLAlchemy, where they can be seen.
+        for job in [
+            {"base_model": "m1", "max_seq_len": 100, "accelerator_type": "H100"},
+            {"base_model": "m2", "max_seq_len": 100, "allow_compatible": True, "account": "acme"},
+            {"base_model": "m3", "training_shape": shape_name("s9")},
+        ]:
+            client.explain_selection(request=job)
         client.get_version(name=version_name("s1", "latest"))
         client.revoke_versions(names=[version_name("s1")], dry_run=True)
         for order_by in ("name", "create_time desc"):

@@ -10,8 +10,8 @@ from trainshape.catalog.replay import Replay
 from trainshape.domain.errors import Unavailable
 from trainshape.domain.jobs import Demand, Job
 from trainshape.store import demand as stored
+from trainshape.store.aio import AsyncDatabase, Lane
 from trainshape.store.reader import Reader
-from trainshape.store.threads import AsyncDatabase, Lane
 from trainshape.telemetry.logs import Logger
 from trainshape.telemetry.metrics import Metrics
 

@@ -5,12 +5,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple, NoReturn
 
 from trainshape.catalog.replay import check_revision
+from trainshape.catalog.sharing import SharedReads
 from trainshape.catalog.views import Views
 from trainshape.domain.changes import Event, Head
 from trainshape.domain.errors import Unavailable
+from trainshape.store.aio import AsyncDatabase, Lane
 from trainshape.store.database import DatabaseUnavailable, Session
 from trainshape.store.reader import Reader
-from trainshape.store.threads import AsyncDatabase, Lane
 from trainshape.telemetry.logs import Logger
 from trainshape.telemetry.metrics import Metrics
 
@@ -29,7 +30,7 @@ class Follower:
         self, views: Views, database: AsyncDatabase, log: Logger, metrics: Metrics
     ) -> None:
         self._database = database
-        self._reading: dict[tuple[int, Head], asyncio.Task[Revision]] = {}
+        self._reading = SharedReads[tuple[int, Head], Revision]()
         self._views = views
         self._log = log
         self._metrics = metrics
@@ -57,19 +58,13 @@ class Follower:
         while True:
             check_revision(after_revision, newest.revision, "after_revision")
             for revision in range(after_revision + 1, newest.revision + 1):
-                yield await self._read(revision, newest)
+                # Watches that have caught up all want the same revision at once.
+                yield await self._reading.get((revision, newest), self._read)
             after_revision = newest.revision
             newest = await self._next_head(newest)
 
-    async def _read(self, revision: int, newest: Head) -> Revision:
-        """Watches that have caught up all want the same revision at once, and share one read."""
-        key = (revision, newest)
-        if key not in self._reading:
-            reading = self._reading[key] = asyncio.create_task(
-                self._database.run(Lane.QUERY, lambda session: _read_revision(session, revision))
-            )
-            reading.add_done_callback(lambda _: self._reading.pop(key))
-        return await asyncio.shield(self._reading[key])
+    async def _read(self, key: tuple[int, Head]) -> Revision:
+        return await self._database.run(Lane.QUERY, lambda session: _read_revision(session, key[0]))
 
     async def _next_head(self, known: Head) -> Head:
         while self._failure is None:

@@ -28,7 +28,7 @@ class Replay:
         self._lookup = Lookup.read(reader)
         self.reference = self._lookup.reference
         self._fitting = functools.lru_cache(_CACHED_FILTERS)(
-            functools.partial(candidates.fitting_versions, reader.session, reader.revision)
+            lambda shared: reader.found_by(candidates.fitting_versions(reader.revision, shared))
         )
 
     def choices(self, job: Job) -> list[Choice]:
@@ -42,4 +42,4 @@ class Replay:
         return choices[0].version.name if choices else ""
 
     def related(self, criteria: Criteria) -> list[Version]:
-        return candidates.related_versions(self._reader.session, self._reader.revision, criteria)
+        return self._reader.found_by(candidates.related_versions(self._reader.revision, criteria))

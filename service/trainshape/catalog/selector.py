@@ -6,7 +6,7 @@ from typing import NamedTuple
 from trainshape.catalog.demand import DemandRecorder
 from trainshape.catalog.views import View, Views
 from trainshape.domain.errors import NoTrainingConfiguration
-from trainshape.domain.jobs import Criteria, Job, canonical_job, criteria_of
+from trainshape.domain.jobs import Criteria, Job
 from trainshape.selection import diagnosis
 from trainshape.selection.constraints import failures
 from trainshape.selection.ranking import Choice, Verdict, rank
@@ -59,11 +59,10 @@ class Selector:
     async def _rank(
         self, view: View, jobs: Sequence[Job], request_id: str
     ) -> list[tuple[Criteria, list[Choice]]]:
-        reference = (await view.lookup()).reference
         ranked = []
         for job in jobs:
-            criteria = criteria_of(canonical_job(job, reference.accelerators), reference)
-            choices, dropped = rank(criteria, await view.fitting(criteria))
+            criteria, versions = await view.fitting(job)
+            choices, dropped = rank(criteria, versions)
             for version, failed in dropped:
                 self._metrics.recheck_drops.inc()
                 self._log.error(

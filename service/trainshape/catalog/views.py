@@ -1,25 +1,26 @@
 """A replica's cache of rows, keyed by revision, and so never stale."""
 
-import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeAlias
 
 from trainshape.catalog.lookup import Lookup, related_filter
+from trainshape.catalog.sharing import SharedReads
 from trainshape.domain.changes import Head
-from trainshape.domain.jobs import Criteria
+from trainshape.domain.jobs import Criteria, Job, canonical_job, criteria_of
 from trainshape.domain.versions import Version
 from trainshape.store import candidates
-from trainshape.store.database import Session
+from trainshape.store.aio import AsyncDatabase, Lane
+from trainshape.store.database import Query
 from trainshape.store.reader import Reader
-from trainshape.store.threads import AsyncDatabase, Lane
 from trainshape.telemetry.metrics import Metrics
 
-_Rows = TypeVar("_Rows", bound=Sequence[Any])
+_Key: TypeAlias = tuple[Callable[[int, Criteria], Query], Criteria]
 
 MOST_CACHED_ROWS = 40_000
 """About 80 MB. Each filter counts as one row more than it has, for its key."""
+_MOST_PREPARED_JOBS = 2048
 
 
 class View:
@@ -33,55 +34,54 @@ class View:
         self._database = database
         self._metrics = metrics
         self._lookup: Lookup | None = None
-        self._cached: OrderedDict[Hashable, Any] = OrderedDict()
+        self._reading_lookup = SharedReads[None, Lookup]()
+        self._cached: OrderedDict[_Key, list[Version]] = OrderedDict()
         self._cached_rows = 0
-        self._reading: dict[Hashable, asyncio.Task[Any]] = {}
+        self._prepared: dict[Job, tuple[Criteria, _Key]] = {}
+        self._reading = SharedReads[_Key, list[Version]]()
 
     async def lookup(self) -> Lookup:
         if self._lookup is None:
-            self._lookup = await self._fetch(_read_lookup, None)
+            self._lookup = await self._reading_lookup.get(None, self._read_lookup)
         return self._lookup
 
-    async def fitting(self, criteria: Criteria) -> list[Version]:
-        shared = (await self.lookup()).shared_filter(criteria)
-        return await self._fetch(candidates.fitting_versions, shared)
+    async def fitting(self, job: Job) -> tuple[Criteria, list[Version]]:
+        """The job as this revision reads it, and the rows of its filter."""
+        prepared = self._prepared.get(job)
+        if prepared is None:
+            lookup = await self.lookup()
+            reference = lookup.reference
+            criteria = criteria_of(canonical_job(job, reference.accelerators), reference)
+            if len(self._prepared) >= _MOST_PREPARED_JOBS:
+                self._prepared.clear()
+            key = (candidates.fitting_versions, lookup.shared_filter(criteria))
+            prepared = self._prepared[job] = criteria, key
+        return prepared[0], await self._versions(prepared[1])
 
     async def related(self, criteria: Criteria) -> list[Version]:
-        return await self._fetch(candidates.related_versions, related_filter(criteria))
+        return await self._versions((candidates.related_versions, related_filter(criteria)))
 
-    async def _fetch(self, read: Callable[[Session, int, Any], _Rows], argument: Hashable) -> _Rows:
-        """`read(session, revision, argument)`, run once however many calls want it."""
-        key = (read, argument)
-        rows: _Rows | None = self._cached.get(key)
-        if rows is not None:
-            self._cached.move_to_end(key)
-            self._metrics.cache_hits.inc()
-            return rows
-        self._metrics.cache_misses.inc()
-        reading = self._reading.get(key)
-        if reading is None:
-            reading = self._reading[key] = asyncio.create_task(
-                self._database.run(
-                    Lane.SELECT, lambda session: read(session, self.revision, argument)
-                )
-            )
-            reading.add_done_callback(lambda _: self._keep(key))
-        # Others may be waiting for the same rows when this call's deadline passes.
-        fetched: _Rows = await asyncio.shield(reading)
-        return fetched
+    async def _versions(self, key: _Key) -> list[Version]:
+        versions = self._cached.get(key)
+        if versions is None:
+            self._metrics.cache_misses.inc()
+            return await self._reading.get(key, self._read_versions)
+        self._cached.move_to_end(key)
+        self._metrics.cache_hits.inc()
+        return versions
 
-    def _keep(self, key: Hashable) -> None:
-        reading = self._reading.pop(key)
-        if reading.cancelled() or reading.exception():
-            return
-        self._cached[key] = rows = reading.result()
-        self._cached_rows += len(rows) + 1
+    async def _read_lookup(self, _key: None) -> Lookup:
+        return await self._database.run(
+            Lane.SELECT, lambda session: Lookup.read(Reader(session, self.revision))
+        )
+
+    async def _read_versions(self, key: _Key) -> list[Version]:
+        query, criteria = key
+        self._cached[key] = versions = await self._database.versions(query(self.revision, criteria))
+        self._cached_rows += len(versions) + 1
         while self._cached_rows > MOST_CACHED_ROWS and len(self._cached) > 1:
             self._cached_rows -= len(self._cached.popitem(last=False)[1]) + 1
-
-
-def _read_lookup(session: Session, revision: int, _argument: None) -> Lookup:
-    return Lookup.read(Reader(session, revision))
+        return versions
 
 
 class Views:

@@ -57,7 +57,10 @@ def typed_error(error: Any, target: str) -> TrainshapeError:
     """Ours, for a `grpc.RpcError` of either the blocking or the asyncio kind."""
     packed = dict(iter(error.trailing_metadata() or ())).get(DETAILS_KEY)
     message = error.details() or error.code().name
-    # A server that stops cancels open streams, and calls that it had not yet taken up.
-    if packed is None and error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+    if packed is None and error.code() is grpc.StatusCode.CANCELLED:
+        return Unavailable(
+            "UNAVAILABLE", f"{target} dropped the call: it is overloaded or stopping"
+        )
+    if packed is None and error.code() is grpc.StatusCode.UNAVAILABLE:
         return Unavailable("UNAVAILABLE", f"can't reach a trainshape server at {target}: {message}")
     return read_status(error.code(), message, packed)

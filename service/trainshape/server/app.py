@@ -5,12 +5,9 @@ import re
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Any
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from trainshape.catalog.demand import DemandRecorder
 from trainshape.catalog.follow import Follower
@@ -18,15 +15,16 @@ from trainshape.catalog.selector import Selector
 from trainshape.catalog.views import Views
 from trainshape.server import listener
 from trainshape.server.access import Access
-from trainshape.server.calls import Context, Pipeline
+from trainshape.server.calls import Pipeline
 from trainshape.server.catalog_service import CatalogService
 from trainshape.server.places import Admission
 from trainshape.server.plan_pool import PlanPool
 from trainshape.server.planning_service import PlanningService
 from trainshape.server.selection_service import SelectionService
 from trainshape.server.settings import Settings
+from trainshape.server.standard_services import Health, add_reflection
+from trainshape.store.aio import AsyncDatabase
 from trainshape.store.database import Database
-from trainshape.store.threads import AsyncDatabase
 from trainshape.telemetry.logs import Logger
 from trainshape.telemetry.metrics import Metrics
 from trainshape.telemetry.traces import Traces
@@ -74,27 +72,18 @@ async def serving(
         admission = Admission(settings)
         for service, servicer in servicers.items():
             _add_service(server, pipeline, service, servicer, admission)
-        _add_reflection(server, pipeline)
-        checks = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-
-        async def set_health(is_up: bool) -> None:
-            statuses = health_pb2.HealthCheckResponse
-            for name in ("", *_SERVICE_NAMES):
-                await checks.set(name, statuses.SERVING if is_up else statuses.NOT_SERVING)
-
-        await set_health(True)
-        # For liveness probes: a restart would not bring a database back.
-        await checks.set("liveness", health_pb2.HealthCheckResponse.SERVING)
+        add_reflection(server, _SERVICE_NAMES, admission.other_streams, pipeline)
+        health = Health(server, _SERVICE_NAMES, admission.other_streams)
+        await health.report(database_is_up=True)
         address = listener.listen(server, settings)
         await server.start()
         background = [
-            asyncio.create_task(work) for work in (follower.run(set_health), demand.run())
+            asyncio.create_task(work) for work in (follower.run(health.report), demand.run())
         ]
         try:
             yield address
         finally:
-            await checks.enter_graceful_shutdown()
+            await health.enter_graceful_shutdown()
             for task in background:
                 task.cancel()
             await _drain(server, admission, settings.drain_seconds)
@@ -125,31 +114,9 @@ def _add_service(
             method,
             getattr(servicer, re.sub("(?<=.)(?=[A-Z])", "_", method.name).lower()),
             admission.places_for(method),
-            # The planners have limits and reasons of their own.
-            walk=service is not PLANNING,
         )
         for method in service.methods
     }
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(service.full_name, handlers)]
-    )
-
-
-def _add_reflection(server: grpc.aio.Server, pipeline: Pipeline) -> None:
-    servicer: Any = reflection.aio.ReflectionServicer(
-        [*_SERVICE_NAMES, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    )
-
-    async def reflect(requests: Any, context: Context, *_call: object) -> None:
-        async for response in servicer.ServerReflectionInfo(requests, context):
-            await context.write(response)
-
-    handler = grpc.stream_stream_rpc_method_handler(
-        pipeline.guard("ServerReflectionInfo", reflect),
-        reflection_pb2.ServerReflectionRequest.FromString,
-        reflection_pb2.ServerReflectionResponse.SerializeToString,
-    )
-    handlers = {"ServerReflectionInfo": handler}
-    server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(reflection.SERVICE_NAME, handlers)]
     )

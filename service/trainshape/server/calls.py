@@ -5,29 +5,26 @@ It is one wrapper rather than a chain of interceptors, which `grpc.aio` builds a
 
 import asyncio
 import itertools
+import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import grpc
-from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import DecodeError, Message
 
 from trainshape.domain.callers import Caller
 from trainshape.domain.errors import (
     Internal,
-    InvalidArgument,
     TrainshapeError,
-    refuse,
 )
-from trainshape.server.access import Access, confine
+from trainshape.server.access import Access
 from trainshape.server.places import Places
+from trainshape.server.requests import request_reader
 from trainshape.telemetry.logs import Logger
 from trainshape.telemetry.metrics import Metrics
 from trainshape.telemetry.traces import Traces
-from trainshape.wire.limits import limit_violations
 from trainshape.wire.status import DETAILS_KEY, write_status
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -56,38 +53,34 @@ class Pipeline:
         self._new_ids = (f"{prefix}-{number}" for number in itertools.count(1))
 
     def handler(
-        self, method: MethodDescriptor, serve: Callable[..., Any], places: Places, *, walk: bool
+        self, method: MethodDescriptor, serve: Callable[..., Any], places: Places
     ) -> "grpc.RpcMethodHandler[Any, Any]":
-        """Wrap `serve(request, call)`. With `walk`, the request's general limits are checked.
+        """Wrap `serve(request, call)`, which gives a message, its bytes, or a stream of messages.
 
         Requests arrive as bytes, so that nothing is parsed for a caller who is turned away.
         """
-        name = method.name
-        request_type = message_factory.GetMessageClass(method.input_type)
-
-        async def read(payload: bytes, caller: Caller) -> Message:
-            if len(payload) > _LARGE_REQUEST_BYTES:
-                return await asyncio.to_thread(_read, request_type, payload, caller, walk)
-            return _read(request_type, payload, caller, walk)
+        read = request_reader(method)
 
         async def unary(
             payload: bytes, _context: Context, caller: Caller, request_id: str
         ) -> bytes:
             with places:
-                call = Call(request_id, caller, len(payload))
-                response = await serve(await read(payload, caller), call)
+                if len(payload) > _LARGE_REQUEST_BYTES:
+                    request = await asyncio.to_thread(read, payload, caller)
+                else:
+                    request = read(payload, caller)
+                response = await serve(request, Call(request_id, caller, len(payload)))
                 return response if isinstance(response, bytes) else response.SerializeToString()
 
         async def stream(payload: bytes, context: Context, caller: Caller, request_id: str) -> None:
             with places:
                 call = Call(request_id, caller, len(payload))
-                responses: AsyncIterator[Message] = serve(await read(payload, caller), call)
-                async for response in responses:
+                async for response in serve(read(payload, caller), call):
                     await context.write(response.SerializeToString())
 
         if method.server_streaming:
-            return grpc.unary_stream_rpc_method_handler(self.guard(name, stream))
-        return grpc.unary_unary_rpc_method_handler(self.guard(name, unary))
+            return grpc.unary_stream_rpc_method_handler(self.guard(method.name, stream))
+        return grpc.unary_unary_rpc_method_handler(self.guard(method.name, unary))
 
     def guard(
         self, method: str, body: Callable[[Any, Context, Caller, str], Awaitable[Any]]
@@ -95,7 +88,7 @@ class Pipeline:
         """Run `body` for callers who may call `method`, and turn its errors into statuses."""
         latency = self._metrics.latency.labels(method)
         succeeded = self._metrics.calls.labels(method, "OK")
-        traces = self._traces
+        traces, logs_calls = self._traces, self._log.is_enabled_for(logging.DEBUG)
 
         async def guarded(request: Any, context: Context) -> Any:
             started = time.perf_counter()
@@ -122,7 +115,10 @@ class Pipeline:
             finally:
                 (succeeded if code == "OK" else self._metrics.calls.labels(method, code)).inc()
                 latency.observe(time.perf_counter() - started)
-                self._log.debug("call_finished", request_id=request_id, method=method, code=code)
+                if logs_calls:
+                    self._log.debug(
+                        "call_finished", request_id=request_id, method=method, code=code
+                    )
                 if traces and span:
                     traces.end(span, code)
 
@@ -133,18 +129,3 @@ class Pipeline:
             return error
         self._log.error("call_failed", request_id=request_id, method=method, exc_info=error)
         return Internal("INTERNAL", "the server failed; its log has this request's id")
-
-
-def _read(request_type: type[Message], payload: bytes, caller: Caller, walk: bool) -> Message:
-    try:
-        request = request_type.FromString(payload)
-    except DecodeError:
-        raise InvalidArgument(
-            "INVALID_REQUEST",
-            f"the request is not a {request_type.DESCRIPTOR.name}, or its text is not UTF-8",
-        ) from None
-    if caller.account:
-        confine(request, caller)
-    if walk:
-        refuse(limit_violations(request))
-    return request

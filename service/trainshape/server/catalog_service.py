@@ -10,9 +10,9 @@ from trainshape.catalog.follow import Follower
 from trainshape.catalog.paging import PageRequest
 from trainshape.catalog.transaction import Outcome, WriteOptions
 from trainshape.server.calls import Call
+from trainshape.store.aio import AsyncDatabase, Lane
 from trainshape.store.database import Session
 from trainshape.store.reader import Reader
-from trainshape.store.threads import AsyncDatabase, Lane
 from trainshape.telemetry.logs import Logger
 from trainshape.v1 import catalog_pb2 as pb
 from trainshape.v1.resources_pb2 import TrainingShapeVersion

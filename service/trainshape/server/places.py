@@ -1,5 +1,7 @@
 """Admission: a server that takes every call ends up finishing none in time."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from google.protobuf.descriptor import MethodDescriptor
@@ -7,6 +9,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from trainshape.domain.callers import Role
 from trainshape.domain.errors import ResourceExhausted
 from trainshape.server.access import ROLES
+from trainshape.server.backlog import Backlog
 from trainshape.server.settings import Settings
 
 
@@ -16,10 +19,11 @@ class Places:
 
     kind: str
     most: int
+    is_backlogged: Callable[[], bool] = bool
     taken: int = 0
 
     def __enter__(self) -> None:
-        if self.taken >= self.most:
+        if self.taken >= self.most or self.is_backlogged():
             raise ResourceExhausted(
                 "OVERLOADED", f"the server has {self.most:,} {self.kind} already; try again"
             )
@@ -30,12 +34,18 @@ class Places:
 
 
 class Admission:
-    """Jobs' calls have places of their own: writes that wait for the lock can't crowd them out."""
+    """Jobs' calls have places of their own: writes that wait for the lock can't crowd them out.
+
+    Create it right after its server.
+    """
 
     def __init__(self, settings: Settings) -> None:
-        self._jobs = Places("calls", settings.max_pending)
+        self._backlog = Backlog(settings.max_pending)
+        self._jobs = Places("calls", settings.max_pending, self._is_backlogged)
         self._operators = Places("writes and reports", settings.max_pending)
         self._watches = Places("watches", settings.max_watches)
+        self.other_streams = Places("streams", sys.maxsize)
+        """Health watches and reflection, which are only counted."""
 
     @property
     def calls_under_way(self) -> int:
@@ -45,3 +55,7 @@ class Admission:
         if method.server_streaming:
             return self._watches
         return self._jobs if ROLES.get(method.name) is Role.READER else self._operators
+
+    def _is_backlogged(self) -> bool:
+        long_lived = self._operators.taken + self._watches.taken + self.other_streams.taken
+        return self._backlog.should_refuse(long_lived)

@@ -6,8 +6,8 @@ from trainshape.catalog.views import Views
 from trainshape.server import launch
 from trainshape.server.calls import Call
 from trainshape.server.plan_pool import PlanPool
+from trainshape.store.aio import AsyncDatabase, Lane
 from trainshape.store.reader import Reader
-from trainshape.store.threads import AsyncDatabase, Lane
 from trainshape.v1.batching_pb2 import PlanBatchesRequest
 from trainshape.v1.launch_pb2 import PlanLaunchRequest
 from trainshape.v1.slots_pb2 import ResolveSlotsRequest

@@ -7,11 +7,11 @@ from trainshape.catalog.explain import explain
 from trainshape.catalog.paging import PageRequest
 from trainshape.catalog.selector import Selector
 from trainshape.server.calls import Call
+from trainshape.store.aio import AsyncDatabase, Lane
 from trainshape.store.database import Session
 from trainshape.store.reader import Reader
-from trainshape.store.threads import AsyncDatabase, Lane
 from trainshape.v1 import selection_pb2 as pb
-from trainshape.wire.selection import read_ask, write_answer, write_demand, write_explanation
+from trainshape.wire.selection import Ask, read_ask, write_answer, write_demand, write_explanation
 
 
 class SelectionService:
@@ -27,10 +27,8 @@ class SelectionService:
         self._demand = demand
         self._clock = clock
 
-    async def select_shape(
-        self, request: pb.SelectShapeRequest, call: Call
-    ) -> pb.SelectShapeResponse:
-        job, max_alternatives, max_staleness = read_ask(request)
+    async def select_shape(self, ask: Ask, call: Call) -> pb.SelectShapeResponse:
+        job, max_alternatives, max_staleness = ask
         (answer,) = await self._selector.select([job], call.request_id, max_staleness)
         return write_answer(answer, max_alternatives, call.request_id)
 

@@ -1,17 +1,14 @@
 """A job's constraints as a SQL `WHERE`. `selection/constraints.py` checks the rows again."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import orjson
-import sqlalchemy as sa
 
 from trainshape.domain import names
 from trainshape.domain.jobs import Criteria
-from trainshape.domain.versions import Version
 from trainshape.store import rows
-from trainshape.store.database import Session
+from trainshape.store.database import Query
 
 _LARGEST_COUNT = 2**63 - 1
 _SELECT = f"SELECT {', '.join(column.name for column in rows.VERSION_COLUMNS)} FROM versions"
@@ -20,18 +17,18 @@ Condition: TypeAlias = tuple[str, Sequence[str | int]]
 """SQL of our own with a `{}` for each value. Values are bound, never written into it."""
 
 
-def fitting_versions(session: Session, revision: int, criteria: Criteria) -> list[Version]:
+def fitting_versions(revision: int, criteria: Criteria) -> Query:
     """The versions that meet every constraint, in no order."""
-    return _fetch(session, revision, _join("AND", list(conditions(criteria))))
+    return _query(revision, _join("AND", list(conditions(criteria))))
 
 
-def related_versions(session: Session, revision: int, criteria: Criteria) -> list[Version]:
+def related_versions(revision: int, criteria: Criteria) -> Query:
     """Every version, in any state, of the models that the job may use and of its pinned shape."""
     related = [_model_condition(criteria)]
     if pin := criteria.job.training_shape:
         shape = names.shape_of(pin)
         related.append(("(name > {} AND name < {})", (f"{shape}/", f"{shape}0")))
-    return _fetch(session, revision, _join("OR", related))
+    return _query(revision, _join("OR", related))
 
 
 def describe_filter(criteria: Criteria) -> str:
@@ -102,16 +99,7 @@ def _join(operator: str, parts: Sequence[Condition]) -> Condition:
     return f"({sql})", [value for _, values in parts for value in values]
 
 
-def _fetch(session: Session, revision: int, condition: Condition) -> list[Version]:
+def _query(revision: int, condition: Condition) -> Query:
     sql, values = condition
-    parameters = {f"v{index}": value for index, value in enumerate(values)}
-    result = session.execute(_statement(sql), {**parameters, "revision": revision})
-    return [rows.read_version(row) for row in result.all()]
-
-
-@functools.lru_cache(maxsize=1024)
-def _statement(condition: str) -> sa.TextClause:
-    where = condition.format(*(f":v{index}" for index in range(condition.count("{}"))))
-    return sa.text(
-        f"{_SELECT} WHERE {where} AND since_revision <= :revision AND until_revision > :revision"
-    )
+    where = f"{sql.replace('{}', '?')} AND since_revision <= ? AND until_revision > ?"
+    return Query(f"{_SELECT} WHERE {where}", [*values, revision, revision])

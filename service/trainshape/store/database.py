@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
@@ -46,6 +46,23 @@ class DatabaseUnavailable(Unavailable):
         self.cause = cause
 
 
+class Query(NamedTuple):
+    """SQL that both databases take, with a `?` for each value."""
+
+    sql: str
+    values: Sequence[str | int] = ()
+
+    def for_postgres(self) -> str:
+        return self.sql.replace("%", "%%").replace("?", "%s")
+
+
+def cut_socket(connection: Any) -> None:
+    """End whatever waits on a PostgreSQL connection, even if its server is frozen."""
+    if not connection.closed:
+        with suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as link:
+            link.shutdown(socket.SHUT_RDWR)
+
+
 def chunks(items: Iterable[_Item]) -> Iterator[list[_Item]]:
     """Batches that stay within both databases' limits on bound parameters."""
     remaining = iter(items)
@@ -74,7 +91,8 @@ class Database:
         )
         if self.is_sqlite:
             sa.event.listen(self._engine, "connect", _sync_every_commit)
-        self._driver: Any = self._engine.dialect.loaded_dbapi
+        self.driver: Any = self._engine.dialect.loaded_dbapi
+        self.resets = 0
 
     @contextmanager
     def session(self) -> Iterator["Session"]:
@@ -86,16 +104,25 @@ class Database:
                     yield session
                 finally:
                     session.release()
-        except (sa.exc.DBAPIError, self._driver.Error) as error:
+        except (sa.exc.DBAPIError, self.driver.Error) as error:
             cause = getattr(error, "orig", error)
             state = getattr(cause, "sqlstate", None)
             if state == _READ_ONLY:
                 # After a failover, pooled connections would stay on the old primary for good.
-                self._engine.dispose()
-            lost = isinstance(cause, self._driver.OperationalError | self._driver.InterfaceError)
+                self.reset()
+            lost = isinstance(cause, self.driver.OperationalError | self.driver.InterfaceError)
             if lost or state in (_READ_ONLY, _IDLE_TOO_LONG):
                 raise DatabaseUnavailable(str(cause).strip()) from error
             raise
+
+    def connect_arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """For a connection of the driver's own, outside the pool."""
+        return self._engine.dialect.create_connect_args(self._engine.url)
+
+    def reset(self) -> None:
+        """Drop the idle connections. Whoever keeps others follows `resets`."""
+        self.resets += 1
+        self._engine.dispose()
 
     def close(self) -> None:
         self._engine.dispose()
@@ -117,6 +144,11 @@ class Session:
     ) -> sa.CursorResult[*tuple[Any, ...]]:
         self.check_wanted()
         return self.connection.execute(statement, parameters)
+
+    def rows(self, query: Query) -> Sequence[Row]:
+        self.check_wanted()
+        sql = query.sql if self.is_sqlite else query.for_postgres()
+        return self.connection.exec_driver_sql(sql, tuple(query.values)).all()
 
     def insert(self, table: sa.Table, rows: Iterable[Row]) -> None:
         """Add rows that hold every column in order, as fast as the database allows."""
@@ -200,9 +232,8 @@ class Session:
             self._was_cut = True
             if self.is_sqlite:
                 self._driver.interrupt()
-            elif not self._driver.closed:
-                with suppress(OSError), socket.socket(fileno=os.dup(self._driver.fileno())) as link:
-                    link.shutdown(socket.SHUT_RDWR)
+            else:
+                cut_socket(self._driver)
 
     def release(self) -> None:
         """The connection goes back to the pool, where `cut` must not reach it."""

@@ -15,11 +15,11 @@ from trainshape.domain.models import Model
 from trainshape.domain.snapshots import TrainerMode
 from trainshape.domain.versions import Version
 from trainshape.store import rows, tables
-from trainshape.store.database import Session
+from trainshape.store.database import Query, Session
 from trainshape.store.filters import filter_condition
 from trainshape.store.tables import events, versions
 
-_HEAD = sa.text("SELECT revision, time FROM head")
+HEAD_QUERY = Query("SELECT revision, time FROM head")
 
 
 class Listing(NamedTuple):
@@ -45,7 +45,7 @@ class Cell(NamedTuple):
 
 
 def read_head(session: Session) -> Head:
-    return Head._make(session.execute(_HEAD).one())
+    return Head._make(session.rows(HEAD_QUERY)[0])
 
 
 class Reader:
@@ -90,6 +90,10 @@ class Reader:
         order = [column.desc() for column in key] if listing.descending else key
         query = self._query(*rows.VERSION_COLUMNS, where=where).order_by(*order).limit(limit)
         return map(rows.read_version, self.session.execute(query))
+
+    def found_by(self, query: Query) -> list[Version]:
+        """The versions of a query from `candidates.py`."""
+        return [rows.read_version(row) for row in self.session.rows(query)]
 
     def has_shapes(self) -> bool:
         return any(self.versions(Listing(), limit=1))

@@ -1,4 +1,4 @@
-"""The database as an event loop uses it: work runs in threads, and no call hangs with it."""
+"""The database as an event loop uses it: longer work runs in threads, and no call hangs with it."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,21 +7,24 @@ from enum import Enum, auto
 from typing import Generic, TypeVar
 
 from trainshape.domain.changes import Head
-from trainshape.store.database import Database, DatabaseUnavailable, Session
-from trainshape.store.reader import read_head
+from trainshape.domain.versions import Version
+from trainshape.store.database import Database, Query, Session
+from trainshape.store.quick import quick_reads
+from trainshape.store.rows import read_version
 
 _Result = TypeVar("_Result")
 
-# Work that takes longer than `_PATIENCE` goes on only while the revision can be read within
-# `_HEAD_TIMEOUT`. So an apply may take a minute, and a frozen database still shows within 5 s.
+# Work that takes longer than this goes on only while the revision can be read, which has a timeout.
+# So an apply may take a minute, and a frozen database still shows within 5 s.
 _PATIENCE_SECONDS = 1.0
-_HEAD_TIMEOUT_SECONDS = 3.0
+# Between reads of the revision. On a busy server more calls then share each; a call to a quiet one
+# doesn't wait.
+_HEAD_PAUSE_SECONDS = 0.002
 
 
 class Lane(Enum):
     """Each kind of work has its own threads, so that an export can't hold up a selection."""
 
-    HEAD = auto()
     SELECT = auto()
     QUERY = auto()
     REPORT = auto()
@@ -30,8 +33,7 @@ class Lane(Enum):
 
 
 _THREADS = {
-    Lane.HEAD: 2,
-    Lane.SELECT: 4,
+    Lane.SELECT: 1,
     Lane.QUERY: 2,
     Lane.REPORT: 2,
     Lane.WRITE: 1,
@@ -46,6 +48,7 @@ class AsyncDatabase:
             lane: ThreadPoolExecutor(count, f"db-{lane.name.lower()}")
             for lane, count in _THREADS.items()
         }
+        self._quick = quick_reads(database)
         self._waiting: list[asyncio.Future[Head]] = []
         self._reading: asyncio.Task[None] | None = None
 
@@ -61,6 +64,10 @@ class AsyncDatabase:
             self._reading = asyncio.create_task(self._read_heads())
         return waiter
 
+    async def versions(self, query: Query) -> list[Version]:
+        """The versions of a query from `candidates.py`. Never cancel it: it ends by itself."""
+        return [read_version(row) for row in await self._quick.rows(query)]
+
     async def run(self, lane: Lane, work: Callable[[Session], _Result]) -> _Result:
         """Run `work` in a thread. If this is cancelled, the work ends and commits nothing more."""
         with _Errand(self._database, self._pools[lane], work) as result:
@@ -73,6 +80,7 @@ class AsyncDatabase:
             await self._reading
         for pool in self._pools.values():
             await asyncio.to_thread(pool.shutdown, cancel_futures=True)
+        self._quick.close()
         self._database.close()
 
     async def _read_heads(self) -> None:
@@ -80,14 +88,11 @@ class AsyncDatabase:
             waiters, self._waiting = self._waiting, []
             outcome: Head | Exception
             try:
-                with _Errand(self._database, self._pools[Lane.HEAD], read_head) as result:
-                    outcome = await asyncio.wait_for(result, _HEAD_TIMEOUT_SECONDS)
-            except TimeoutError:
-                outcome = DatabaseUnavailable(f"no answer within {_HEAD_TIMEOUT_SECONDS:g} s")
-                # Those who came meanwhile would otherwise wait out a second timeout.
-                waiters, self._waiting = waiters + self._waiting, []
+                outcome = await self._quick.head()
             except Exception as error:
                 outcome = error
+                # Those who came meanwhile would otherwise wait out a second timeout.
+                waiters, self._waiting = waiters + self._waiting, []
             for waiter in waiters:
                 if waiter.cancelled():
                     continue
@@ -95,6 +100,7 @@ class AsyncDatabase:
                     waiter.set_result(outcome)
                 else:
                     waiter.set_exception(outcome)
+            await asyncio.sleep(_HEAD_PAUSE_SECONDS)
         self._reading = None
 
 

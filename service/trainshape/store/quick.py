@@ -1,0 +1,138 @@
+"""The two queries of a selection, run from the event loop: the revision, and a filter's rows.
+
+Handing them to a thread costs several times what they do, because the thread and gRPC then pass
+the interpreter back and forth.
+"""
+
+import asyncio
+import sqlite3
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+from trainshape.domain.changes import Head
+from trainshape.store.database import Database, DatabaseUnavailable, Query, cut_socket
+from trainshape.store.reader import HEAD_QUERY
+from trainshape.store.rows import Row
+
+_Result = TypeVar("_Result")
+
+_TIMEOUT_SECONDS = 3.0
+_POSTGRES_FILTERS_AT_ONCE = 3
+
+
+class QuickReads(Protocol):
+    """Each read answers, or raises `DatabaseUnavailable`, within 3 s. Never cancel one."""
+
+    async def head(self) -> Head:
+        """Waits behind no other read, so run one at a time."""
+
+    async def rows(self, query: Query) -> Sequence[Row]: ...
+
+    def close(self) -> None: ...
+
+
+def quick_reads(database: Database) -> QuickReads:
+    return _SqliteReads(database) if database.is_sqlite else _PostgresReads(database)
+
+
+class _SqliteReads:
+    """Inline: with a write-ahead log, a reader waits only for the recovery after a crash."""
+
+    def __init__(self, database: Database) -> None:
+        (path,), _ = database.connect_arguments()
+        self._connection = sqlite3.connect(str(path), _TIMEOUT_SECONDS, isolation_level=None)
+
+    async def head(self) -> Head:
+        return Head._make((await self.rows(HEAD_QUERY))[0])
+
+    async def rows(self, query: Query) -> Sequence[Row]:
+        try:
+            return self._connection.execute(query.sql, query.values).fetchall()
+        except sqlite3.OperationalError as error:
+            raise DatabaseUnavailable(str(error)) from error
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+class _PostgresReads:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._turns = asyncio.Semaphore(_POSTGRES_FILTERS_AT_ONCE)
+        self._idle: list[Any] = []
+        self._resets = database.resets
+
+    async def head(self) -> Head:
+        return await self._run(self._read_head, _deadline())
+
+    async def rows(self, query: Query) -> Sequence[Row]:
+        async def read(cursor: Any) -> Any:
+            await cursor.execute(query.for_postgres(), query.values, prepare=True)
+            return await cursor.fetchall()
+
+        # Turns come in order, and each ends by its deadline, which is earlier than this one.
+        deadline = _deadline()
+        async with self._turns:
+            found: Sequence[Row] = await self._run(read, deadline)
+        return found
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().connection.pgconn.finish()
+
+    async def _read_head(self, cursor: Any) -> Head:
+        """Straight through libpq, at a third of a cursor's cost: every selection pays for this."""
+        libpq, loop = cursor.connection.pgconn, asyncio.get_running_loop()
+        libpq.send_query(HEAD_QUERY.sql.encode())
+        readable, socket, results = asyncio.Event(), libpq.socket, []
+        loop.add_reader(socket, readable.set)
+        try:
+            while True:
+                while libpq.is_busy():
+                    await readable.wait()
+                    readable.clear()
+                    libpq.consume_input()
+                if (result := libpq.get_result()) is None:
+                    break
+                results.append(result)
+        finally:
+            loop.remove_reader(socket)
+        if not results[-1].ntuples:
+            raise self._database.driver.OperationalError(results[-1].get_error_message())
+        return Head(int(results[-1].get_value(0, 0)), int(results[-1].get_value(0, 1)))
+
+    async def _run(self, read: Callable[[Any], Awaitable[_Result]], deadline: float) -> _Result:
+        loop = asyncio.get_running_loop()
+        if self._resets != self._database.resets:
+            self._resets = self._database.resets
+            self.close()
+        try:
+            cursor = self._idle.pop() if self._idle else await self._connect(deadline)
+            # Not a cancellation: the driver would answer that by waiting for the frozen server.
+            timer = loop.call_at(deadline, cut_socket, cursor.connection)
+            try:
+                result = await read(cursor)
+            except BaseException:
+                cursor.connection.pgconn.finish()
+                raise
+            finally:
+                timer.cancel()
+        except (TimeoutError, self._database.driver.OperationalError) as error:
+            # Whatever broke this connection has probably broken the idle ones.
+            self._database.reset()
+            late = f"no answer within {_TIMEOUT_SECONDS:g} s"
+            raise DatabaseUnavailable(late if loop.time() >= deadline else str(error)) from error
+        self._idle.append(cursor)
+        return result
+
+    async def _connect(self, deadline: float) -> Any:
+        arguments, options = self._database.connect_arguments()
+        async with asyncio.timeout_at(deadline):
+            connection = await self._database.driver.AsyncConnection.connect(
+                *arguments, **options, autocommit=True
+            )
+        return connection.cursor()
+
+
+def _deadline() -> float:
+    return asyncio.get_running_loop().time() + _TIMEOUT_SECONDS
