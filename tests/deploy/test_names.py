@@ -18,7 +18,7 @@ from tests.deploy.files import (
 )
 from trainshape.cli.app import build
 from trainshape.server.access import ROLES
-from trainshape.store.threads import _THREADS
+from trainshape.store.aio import _THREADS
 from trainshape.telemetry.metrics import Metrics
 
 COMMANDS = build().commands

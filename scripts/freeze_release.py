@@ -1,0 +1,89 @@
+"""Store what this release writes, for every later one to open: `tests/store/released/SCHEMA/`."""
+
+import gzip
+import json
+import re
+import subprocess
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
+
+from tests.store.released_catalog import NOW, RELEASED, answers
+from tests.support.catalogs import RUN, apply, selected, shape, shape_name, snapshot, version_name
+from tests.support.postgres import Postgres
+from tests.support.servers import LocalServer, Loop
+from trainshape.client import NoTrainingConfiguration
+from trainshape.manifest import dump
+from trainshape.store.database import Database
+from trainshape.store.schema import copy_catalog, migrate
+
+
+def populate(client) -> None:
+    """Every field, state and kind of event."""
+    model = {"base_model": "acme/base", "model_type": "llama", "parameter_count": 8 * 10**9}
+    full = shape(
+        "full",
+        accelerator_type="x1",
+        base_model_weight_precision="Bf16",
+        trainer_image_tag="1.10",
+        deployment_shape_version="accounts/acme/deploymentShapes/d/versions/v1",
+        deployment_image_tag="2",
+        node_count=2,
+        trainer_sharding_scheme={
+            "tensor_parallelism": 2,
+            "pipeline_parallelism": 2,
+            "context_parallelism": 2,
+            "expert_parallelism": 4,
+            "sequence_parallelism": True,
+        },
+        labels={"note": "é 'quoted'\t\\"},
+        evidence={
+            **RUN,
+            "kind": "PUBLISHED",
+            "note": "n",
+            "tokens_per_second_per_accelerator": 0.1,
+        },
+    )
+    apply(
+        client,
+        full,
+        shape("rolled"),
+        shape("gone/pruned", trainer_mode="LORA_TRAINER"),
+        models=[model, {"base_model": "acme/tuned", "derived_from": "acme/base"}],
+        accelerators=[{"accelerator_type": "ACME_X1", "memory_gb": 64, "aliases": ["x1"]}],
+    )
+    apply(client, shape("rolled", node_count=2), models=[{**model, "num_attention_heads": 32}])
+    apply(client, shape("rolled", node_count=3, public=False))
+    client.revoke_versions(names=[version_name("rolled", 3)], reason="NaN loss")
+    apply(client, shape("gone/kept", trainer_mode="FORWARD_ONLY"), prune=True)
+    client.create_version(parent=shape_name("draft"), snapshot=snapshot(parameter_count=5))
+    selected(client, "acme/tuned", account="acme", alternative_accelerator_types=["H100", "x1"])
+    selected(client, "x", allow_compatible=True, model={**model, "base_model": ""})
+    with suppress(NoTrainingConfiguration):
+        selected(client, lora_rank=8, ranking="SMALLEST_CONTEXT")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch, Postgres() as postgres:
+        url, file = postgres.new_database(), Path(scratch, "catalog.db")
+        with closing(Database(url)) as source, closing(Database(str(file))) as target:
+            folder = RELEASED / migrate(source)[1]
+            folder.mkdir(parents=True)
+            server = LocalServer(Loop(), url, clock=lambda: NOW)
+            client = server.client()
+            populate(client)
+            recorded = json.dumps(answers(client), indent=1, sort_keys=True)
+            (folder / "answers.json").write_text(recorded + "\n", encoding="utf-8")
+            (folder / "export.yaml").write_text(dump(client.export_catalog().catalog), "utf-8")
+            server.stop()
+            copy_catalog(source, target)
+        (folder / "sqlite.db.gz").write_bytes(gzip.compress(file.read_bytes(), mtime=0))
+        command = [postgres.binaries / "pg_dump", "--no-owner", url]
+        sql = subprocess.check_output(command, encoding="utf-8")
+        # Comments, and a guard that only the newest psql knows.
+        sql = re.sub(r"^(--|\\restrict|\\unrestrict).*\n+", "", sql, flags=re.MULTILINE)
+        (folder / "postgresql.sql").write_text(sql, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+"""What a released database must go on answering."""
+
+from pathlib import Path
+
+from google.protobuf.json_format import MessageToDict
+
+RELEASED = Path(__file__).with_name("released")
+NOW = 1_767_225_600_000_000
+"""The clock stands still on 2026-01-01, so that the stored demand never expires."""
+
+
+def answers(client):
+    lists = ("versions", "accelerators", "models", "events", "demand")
+    found = {name: list(map(MessageToDict, getattr(client, f"list_{name}")())) for name in lists}
+    found["replays"] = [
+        client.explain_selection(request=each.request, revision=revision).selection.version.name
+        for each in client.list_demand()
+        for revision in range(1, client.get_coverage().revision + 1)
+    ]
+    return found
