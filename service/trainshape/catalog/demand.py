@@ -11,6 +11,7 @@ from trainshape.domain.errors import Unavailable
 from trainshape.domain.jobs import Demand, Job
 from trainshape.store import demand as stored
 from trainshape.store.aio import AsyncDatabase, Lane
+from trainshape.store.database import Session
 from trainshape.store.reader import Reader
 from trainshape.telemetry.logs import Logger
 from trainshape.telemetry.metrics import Metrics
@@ -20,6 +21,7 @@ WINDOW = 30 * 86_400 * 1_000_000
 MOST_JOBS = 100_000
 
 _FLUSH_SECONDS = 1.0
+_WRITE_TIMEOUT_SECONDS = 30
 _SWEEP_INTERVAL = 3600 * 1_000_000
 _MOST_BUFFERED = 20_000
 # Judging a job may take a query, so a search for unmet ones may end its page early.
@@ -57,6 +59,13 @@ class DemandRecorder:
         with suppress(TimeoutError):
             await asyncio.wait_for(self.flush(), _FLUSH_SECONDS / 2)
 
+    async def close(self) -> None:
+        """Write the last counts, or give them up: a stop must not wait for a lock."""
+        await self.catch_up()
+        if self._flushing:
+            self._flushing.cancel()
+            await asyncio.wait([self._flushing])
+
     async def flush(self) -> None:
         """Write what has been counted so far. If the database is down, keep it for later."""
         while self._flushing and not self._flushing.done():
@@ -69,9 +78,7 @@ class DemandRecorder:
         calls, self._calls = self._calls, {}
         now = self._clock()
         try:
-            await self._database.run(
-                Lane.DEMAND, lambda session: stored.record_demand(session, calls, now, MOST_JOBS)
-            )
+            await self._run(lambda session: stored.record_demand(session, calls, now, MOST_JOBS))
         except Unavailable:
             for job, count in calls.items():
                 self.record(job, count)
@@ -84,9 +91,10 @@ class DemandRecorder:
         if now - self._swept_at > _SWEEP_INTERVAL:
             self._swept_at = now
             with suppress(Unavailable):
-                await self._database.run(
-                    Lane.DEMAND, lambda session: stored.forget_demand(session, now - WINDOW)
-                )
+                await self._run(lambda session: stored.forget_demand(session, now - WINDOW))
+
+    async def _run(self, write: Callable[[Session], object]) -> None:
+        await self._database.run(Lane.DEMAND, write, _WRITE_TIMEOUT_SECONDS)
 
 
 def list_demand(

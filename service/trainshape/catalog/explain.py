@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from trainshape.catalog.replay import Replay, check_revision
+from trainshape.catalog.replay import Replay
 from trainshape.catalog.selector import Answer
+from trainshape.domain.changes import check_revision
 from trainshape.domain.jobs import Job, canonical_job, criteria_of
 from trainshape.selection.constraints import failures
 from trainshape.selection.diagnosis import nearest_first

@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple, NoReturn
 
-from trainshape.catalog.replay import check_revision
 from trainshape.catalog.sharing import SharedReads
 from trainshape.catalog.views import Views
-from trainshape.domain.changes import Event, Head
+from trainshape.domain.changes import Event, Head, check_revision
 from trainshape.domain.errors import Unavailable
 from trainshape.store.aio import AsyncDatabase, Lane
 from trainshape.store.database import DatabaseUnavailable, Session
@@ -17,6 +16,7 @@ from trainshape.telemetry.metrics import Metrics
 
 _POLL_SECONDS = 0.2
 _EVENTS_A_MESSAGE = 1000
+_READ_TIMEOUT_SECONDS = 30
 
 
 class Revision(NamedTuple):
@@ -64,7 +64,9 @@ class Follower:
             newest = await self._next_head(newest)
 
     async def _read(self, key: tuple[int, Head]) -> Revision:
-        return await self._database.run(Lane.QUERY, lambda session: _read_revision(session, key[0]))
+        return await self._database.run(
+            Lane.QUERY, lambda session: _read_revision(session, key[0]), _READ_TIMEOUT_SECONDS
+        )
 
     async def _next_head(self, known: Head) -> Head:
         while self._failure is None:

@@ -3,7 +3,6 @@
 import functools
 
 from trainshape.catalog.lookup import Lookup
-from trainshape.domain.errors import InvalidArgument
 from trainshape.domain.jobs import Criteria, Job, criteria_of
 from trainshape.domain.versions import Version
 from trainshape.selection.ranking import Choice, rank
@@ -11,13 +10,6 @@ from trainshape.store import candidates
 from trainshape.store.reader import Reader
 
 _CACHED_FILTERS = 4096
-
-
-def check_revision(revision: int, newest: int, field: str) -> None:
-    if not 0 <= revision <= newest:
-        raise InvalidArgument(
-            "UNKNOWN_REVISION", f"{field} {revision} does not exist; the catalog is at {newest}"
-        )
 
 
 class Replay:

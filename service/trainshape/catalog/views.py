@@ -21,6 +21,7 @@ _Key: TypeAlias = tuple[Callable[[int, Criteria], Query], Criteria]
 MOST_CACHED_ROWS = 40_000
 """About 80 MB. Each filter counts as one row more than it has, for its key."""
 _MOST_PREPARED_JOBS = 2048
+_LOOKUP_TIMEOUT_SECONDS = 10
 
 
 class View:
@@ -72,7 +73,9 @@ class View:
 
     async def _read_lookup(self, _key: None) -> Lookup:
         return await self._database.run(
-            Lane.SELECT, lambda session: Lookup.read(Reader(session, self.revision))
+            Lane.LOOKUP,
+            lambda session: Lookup.read(Reader(session, self.revision)),
+            _LOOKUP_TIMEOUT_SECONDS,
         )
 
     async def _read_versions(self, key: _Key) -> list[Version]:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
+from trainshape.domain.errors import InvalidArgument
+
 
 class Action(StrEnum):
     CREATED = "CREATED"
@@ -21,6 +23,13 @@ class Head(NamedTuple):
 
     revision: int
     time: int
+
+
+def check_revision(revision: int, newest: int, field: str) -> None:
+    if not 0 <= revision <= newest:
+        raise InvalidArgument(
+            "UNKNOWN_REVISION", f"{field} {revision} does not exist; the catalog is at {newest}"
+        )
 
 
 class FieldChange(NamedTuple):

@@ -1,6 +1,7 @@
 """The database as an event loop uses it: longer work runs in threads, and no call hangs with it."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum, auto
@@ -8,8 +9,8 @@ from typing import Generic, TypeVar
 
 from trainshape.domain.changes import Head
 from trainshape.domain.versions import Version
-from trainshape.store.database import Database, Query, Session
-from trainshape.store.quick import quick_reads
+from trainshape.store.database import Database, DatabaseUnavailable, Query, Session
+from trainshape.store.quick import POSTGRES_FILTERS_AT_ONCE, quick_reads
 from trainshape.store.rows import read_version
 
 _Result = TypeVar("_Result")
@@ -25,7 +26,7 @@ _HEAD_PAUSE_SECONDS = 0.002
 class Lane(Enum):
     """Each kind of work has its own threads, so that an export can't hold up a selection."""
 
-    SELECT = auto()
+    LOOKUP = auto()
     QUERY = auto()
     REPORT = auto()
     WRITE = auto()
@@ -33,12 +34,13 @@ class Lane(Enum):
 
 
 _THREADS = {
-    Lane.SELECT: 1,
+    Lane.LOOKUP: 2,
     Lane.QUERY: 2,
     Lane.REPORT: 2,
     Lane.WRITE: 1,
     Lane.DEMAND: 1,
 }
+MOST_CONNECTIONS = sum(_THREADS.values()) + POSTGRES_FILTERS_AT_ONCE + 1  # And the revision's.
 
 
 class AsyncDatabase:
@@ -68,10 +70,21 @@ class AsyncDatabase:
         """The versions of a query from `candidates.py`. Never cancel it: it ends by itself."""
         return [read_version(row) for row in await self._quick.rows(query)]
 
-    async def run(self, lane: Lane, work: Callable[[Session], _Result]) -> _Result:
-        """Run `work` in a thread. If this is cancelled, the work ends and commits nothing more."""
+    async def run(
+        self, lane: Lane, work: Callable[[Session], _Result], timeout: float = math.inf
+    ) -> _Result:
+        """Run `work` in a thread. If this is cancelled, the work ends and commits nothing more.
+
+        Work that no caller's deadline ends needs a `timeout`, in seconds: its connection may be
+        dead while others work.
+        """
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + timeout
         with _Errand(self._database, self._pools[lane], work) as result:
             while not (await asyncio.wait([result], timeout=_PATIENCE_SECONDS))[0]:
+                if loop.time() > deadline:
+                    self._database.reset()
+                    raise DatabaseUnavailable(f"no answer within {timeout:g} s")
                 await self.head()
             return result.result()
 

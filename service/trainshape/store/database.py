@@ -26,6 +26,11 @@ _POSTGRES_DEFAULTS = {
     "application_name": "trainshape",
     "client_encoding": "utf8",
     "connect_timeout": "3",
+    # A peer that vanishes without a word is noticed in half a minute, not in TCP's hours.
+    "keepalives_idle": "15",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "30000",
 }
 _READ_ONLY = "25006"
 _IDLE_TOO_LONG = "25P03"
@@ -138,12 +143,15 @@ class Session:
         self._abandoned = False
         self._was_cut = False
         self._lock = threading.Lock()
+        self._results: list[sa.Result[Any]] = []
 
     def execute(
         self, statement: sa.Executable, parameters: Mapping[str, Any] | None = None
     ) -> sa.CursorResult[*tuple[Any, ...]]:
         self.check_wanted()
-        return self.connection.execute(statement, parameters)
+        result = self.connection.execute(statement, parameters)
+        self._results.append(result)
+        return result
 
     def rows(self, query: Query) -> Sequence[Row]:
         self.check_wanted()
@@ -241,6 +249,10 @@ class Session:
             self._driver = None
         if self._was_cut:
             self.connection.invalidate()
+        elif not self.connection.invalidated:
+            # In SQLite, a half-read result would keep the connection's next user in the past.
+            for result in self._results:
+                result.close()
 
 
 def _sync_every_commit(connection: sqlite3.Connection, _record: object) -> None:
@@ -265,6 +277,8 @@ def _parse_url(text: str) -> sa.URL:
         raise _bad_url(f"only SQLite and PostgreSQL are supported; {_URL_FORMS}")
     if url.database in (None, "", ":memory:") or url.host:
         raise _bad_url(f"a SQLite database must be a file; {_URL_FORMS}")
+    if url.query or url.username or url.password or url.port:
+        raise _bad_url(f"a SQLite URL takes no options, user or port; {_URL_FORMS}")
     return url.set(drivername="sqlite")
 
 

@@ -17,7 +17,7 @@ from trainshape.store.rows import Row
 _Result = TypeVar("_Result")
 
 _TIMEOUT_SECONDS = 3.0
-_POSTGRES_FILTERS_AT_ONCE = 3
+POSTGRES_FILTERS_AT_ONCE = 3
 
 
 class QuickReads(Protocol):
@@ -58,7 +58,7 @@ class _SqliteReads:
 class _PostgresReads:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._turns = asyncio.Semaphore(_POSTGRES_FILTERS_AT_ONCE)
+        self._turns = asyncio.Semaphore(POSTGRES_FILTERS_AT_ONCE)
         self._idle: list[Any] = []
         self._resets = database.resets
 
@@ -82,21 +82,15 @@ class _PostgresReads:
 
     async def _read_head(self, cursor: Any) -> Head:
         """Straight through libpq, at a third of a cursor's cost: every selection pays for this."""
-        libpq, loop = cursor.connection.pgconn, asyncio.get_running_loop()
+        libpq, results = cursor.connection.pgconn, []
         libpq.send_query(HEAD_QUERY.sql.encode())
-        readable, socket, results = asyncio.Event(), libpq.socket, []
-        loop.add_reader(socket, readable.set)
-        try:
-            while True:
-                while libpq.is_busy():
-                    await readable.wait()
-                    readable.clear()
-                    libpq.consume_input()
-                if (result := libpq.get_result()) is None:
-                    break
-                results.append(result)
-        finally:
-            loop.remove_reader(socket)
+        while True:
+            while libpq.is_busy():
+                await _readable(libpq.socket)
+                libpq.consume_input()
+            if (result := libpq.get_result()) is None:
+                break
+            results.append(result)
         if not results[-1].ntuples:
             raise self._database.driver.OperationalError(results[-1].get_error_message())
         return Head(int(results[-1].get_value(0, 0)), int(results[-1].get_value(0, 1)))
@@ -106,6 +100,7 @@ class _PostgresReads:
         if self._resets != self._database.resets:
             self._resets = self._database.resets
             self.close()
+        resets = self._resets
         try:
             cursor = self._idle.pop() if self._idle else await self._connect(deadline)
             # Not a cancellation: the driver would answer that by waiting for the frozen server.
@@ -122,7 +117,10 @@ class _PostgresReads:
             self._database.reset()
             late = f"no answer within {_TIMEOUT_SECONDS:g} s"
             raise DatabaseUnavailable(late if loop.time() >= deadline else str(error)) from error
-        self._idle.append(cursor)
+        if resets == self._database.resets and loop.time() < deadline:
+            self._idle.append(cursor)
+        else:
+            cursor.connection.pgconn.finish()
         return result
 
     async def _connect(self, deadline: float) -> Any:
@@ -132,6 +130,16 @@ class _PostgresReads:
                 *arguments, **options, autocommit=True
             )
         return connection.cursor()
+
+
+async def _readable(socket: int) -> None:
+    """Watches the socket anew each time: uvloop stops watching one that has had an error."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(socket, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(socket)
 
 
 def _deadline() -> float:
