@@ -1,6 +1,7 @@
 """The queue inside gRPC is measured, and only its excess is refused."""
 
 import itertools
+import time
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -19,6 +20,7 @@ def refusals(server):
 
 def test_open_streams_are_no_backlog(start_server, monkeypatch):
     monkeypatch.setattr(backlog, "_CALLS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(backlog, "_COUNTS_REMEMBERED", None)
     server = start_server(max_pending=4)
     client = server.client(retries=0)
     apply(client, shape("a"))
@@ -39,7 +41,7 @@ def test_a_flood_past_every_bound_is_shed_and_leaves_no_trace(start_server):
         refused = refusals(server)
         assert flood.calls == 6000
         assert len(flood.failure_latencies) > refused > 0, "both Python and the core refuse calls"
-        # The last look at the backlog stands until the next.
-        driver.closed_loop(itertools.repeat(REQUEST, 201), 60, callers=8)
+        # channelz never sees the dropped calls end. They must not count for long.
+        time.sleep(3 * backlog._COUNT_SECONDS * backlog._COUNTS_REMEMBERED)
         calm = driver.closed_loop(itertools.repeat(REQUEST, 600), 60, callers=8)
     assert (len(calm.latencies), calm.failure_latencies) == (600, [])

@@ -78,7 +78,8 @@ async def serving(
         address = listener.listen(server, settings)
         await server.start()
         background = [
-            asyncio.create_task(work) for work in (follower.run(health.report), demand.run())
+            asyncio.create_task(work)
+            for work in (follower.run(health.report), demand.run(), admission.backlog.follow())
         ]
         try:
             yield address
@@ -88,7 +89,7 @@ async def serving(
                 task.cancel()
             await _drain(server, admission, settings.drain_seconds)
             await asyncio.wait(background)
-            await demand.catch_up()
+            await demand.close()
 
 
 async def _drain(server: grpc.aio.Server, admission: Admission, seconds: float) -> None:

@@ -9,12 +9,17 @@ ration the queue grows to the core's own limit, which drops calls for next to no
 say CANCELLED.
 """
 
-from typing import Any
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from grpc_channelz.v1 import channelz, channelz_pb2
 
 _CHANNELZ: Any = channelz.ChannelzServicer  # Called in place: no RPC, and so no context.
 _CALLS_BETWEEN_LOOKS = 200
+_COUNT_SECONDS = 0.1
+_COUNTS_REMEMBERED = 5
 _MOST_RATION = 500
 _RATION_EARNED_A_CALL = 1 / 16
 
@@ -28,21 +33,32 @@ def core_limits(max_pending: int) -> list[tuple[str, int]]:
 
 
 class Backlog:
-    """Create it right after its server, which is then the newest that channelz knows."""
+    """Create it right after its server, which is then the newest that channelz knows.
 
-    def __init__(self, max_pending: int) -> None:
+    A call that ends in the queue stays open in channelz for good. So the backlog is taken as the
+    rise over the lowest recent count, and no overload outlives those few counts.
+    """
+
+    def __init__(self, max_pending: int, long_lived: Callable[[], int]) -> None:
+        """`long_lived` counts the open calls that are no part of the backlog."""
         self._max_pending = max_pending
+        self._long_lived = long_lived
         self._request = channelz_pb2.GetServerRequest(server_id=_newest_server_id())
+        self._recent = deque([0], _COUNTS_REMEMBERED)
         self._calls_until_look = 0
         self._excess = 0
         self._ration = float(_MOST_RATION)
 
-    def should_refuse(self, long_lived: int) -> bool:
-        """Ask as each call is handed over. `long_lived` open calls are no part of the backlog."""
+    async def follow(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_COUNT_SECONDS)
+            self._recent.append(self._look())
+
+    def should_refuse(self) -> bool:
+        """Ask as each call is handed over."""
         self._calls_until_look -= 1
         if self._calls_until_look < 0:
-            self._calls_until_look = _CALLS_BETWEEN_LOOKS
-            self._excess = self._open_calls() - long_lived - self._max_pending
+            self._look()
         self._excess -= 1
         if self._excess >= 0 and self._ration >= 1:
             self._ration -= 1
@@ -51,9 +67,14 @@ class Backlog:
             self._ration += _RATION_EARNED_A_CALL
         return False
 
-    def _open_calls(self) -> int:
+    def _look(self) -> int:
+        """Renew the excess. Returns the count of open calls."""
         counts = _CHANNELZ.GetServer(self._request, None).server.data
-        return int(counts.calls_started - counts.calls_succeeded - counts.calls_failed)
+        ended = counts.calls_succeeded + counts.calls_failed
+        open_calls: int = counts.calls_started - ended - self._long_lived()
+        self._excess = open_calls - min(self._recent) - self._max_pending
+        self._calls_until_look = _CALLS_BETWEEN_LOOKS
+        return open_calls
 
 
 def _newest_server_id() -> int:

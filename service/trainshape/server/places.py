@@ -40,8 +40,8 @@ class Admission:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self._backlog = Backlog(settings.max_pending)
-        self._jobs = Places("calls", settings.max_pending, self._is_backlogged)
+        self.backlog = Backlog(settings.max_pending, self._long_lived)
+        self._jobs = Places("calls", settings.max_pending, self.backlog.should_refuse)
         self._operators = Places("writes and reports", settings.max_pending)
         self._watches = Places("watches", settings.max_watches)
         self.other_streams = Places("streams", sys.maxsize)
@@ -56,6 +56,5 @@ class Admission:
             return self._watches
         return self._jobs if ROLES.get(method.name) is Role.READER else self._operators
 
-    def _is_backlogged(self) -> bool:
-        long_lived = self._operators.taken + self._watches.taken + self.other_streams.taken
-        return self._backlog.should_refuse(long_lived)
+    def _long_lived(self) -> int:
+        return self._operators.taken + self._watches.taken + self.other_streams.taken
