@@ -38,6 +38,8 @@ def draw(target: str, width: int, *commands: str) -> str:
         ).stdout
         screen.print(Text.from_ansi(output), no_wrap=True, overflow="ellipsis")
     svg = screen.export_svg(title="trainshape")
+    # Some viewers would close up the spaces that align the columns.
+    svg = svg.replace("<svg ", '<svg xml:space="preserve" ', 1)
     # A picture in a repository should fetch no font.
     return re.sub(r"\s*(@font-face \{.*?\}|<!--.*?-->)", "", svg, flags=re.DOTALL)
 

@@ -149,7 +149,15 @@ def test_correcting_a_model_corrects_its_shapes_without_a_new_version(client):
 def test_a_model_whose_new_head_count_breaks_a_live_shape_is_warned_of(client):
     apply(client, shape("a", trainer_sharding_scheme={"tensor_parallelism": 8}))
     (warning,) = apply(client, models=[{"base_model": MODEL, "num_attention_heads": 12}]).warnings
-    assert f"{V1} is still selected, but tp 8 does not divide the 12 attention heads" in warning
+    assert f"{V1} is still in use, but tp 8 does not divide the 12 attention heads" in warning
+
+
+def test_so_is_a_version_that_a_pin_or_a_revocation_could_bring_back(client):
+    for tp in (8, 4, 2):
+        apply(client, shape("a", trainer_sharding_scheme={"tensor_parallelism": tp}))
+    client.revoke_versions(names=[version_name("a", 2)])
+    (warning,) = apply(client, models=[{"base_model": MODEL, "num_attention_heads": 6}]).warnings
+    assert warning.startswith(f"{V1} is still in use")
 
 
 def test_a_new_accelerator_can_be_used_at_once_by_any_of_its_spellings(client):
@@ -170,6 +178,12 @@ def test_a_spelling_that_two_accelerators_list_is_ambiguous(client):
 def test_losing_a_spelling_is_warned_of(client):
     warnings = apply(client, accelerators=[{"accelerator_type": H100}]).warnings
     assert any("'H100-SXM' is no longer a spelling" in warning for warning in warnings)
+
+
+def test_a_spelling_that_moves_to_another_type_is_warned_of(client):
+    apply(client, accelerators=[{"accelerator_type": "X", "aliases": ["fast"]}])
+    moved = [{"accelerator_type": "X"}, {"accelerator_type": "Y", "aliases": ["fast"]}]
+    assert apply(client, accelerators=moved).warnings == ["'fast' meant X, and will mean Y"]
 
 
 @pytest.mark.parametrize(

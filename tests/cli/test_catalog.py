@@ -106,6 +106,19 @@ def test_validate_revoke_show_and_list(cli, client):
     ]
 
 
+def test_validate_without_a_uri_keeps_the_versions_evidence(cli, client):
+    evidence = {"kind": "PUBLISHED", "uri": "u", "tokens_per_second_per_accelerator": 9}
+    apply(client, shape("a", evidence=evidence))
+    apply(client, shape("a", node_count=2), shape("draft", evidence=None))
+    before = client.get_version(name=version_name("a")).evidence
+    assert cli("validate", version_name("a")).status == 0
+    rolled_back = client.get_version(name=version_name("a"))
+    assert (rolled_back.latest_validated, rolled_back.evidence) == (True, before)
+    for mistake in ([version_name("draft")], [version_name("a"), "--note", "x"]):
+        ran = cli("validate", *mistake)
+        assert (ran.status, "--uri" in ran.stderr) == (2, True)
+
+
 def test_json_lists_hold_every_page_unless_a_limit_cuts_them(cli, client):
     apply(client, *(shape(f"s{number}") for number in range(1001)))
     whole = cli("list", "--json").json()

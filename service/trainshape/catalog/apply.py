@@ -86,21 +86,25 @@ def _follow_models(shape: Shape, corrected: Mapping[str, Model]) -> Iterator[str
     """Give the shape its models' new facts. Yields warnings."""
     for name in {version.snapshot.base_model for version in shape.stored} & corrected.keys():
         shape.follow_model(corrected[name])
-    latest = shape.latest
-    if latest and (model := corrected.get(latest.snapshot.base_model)) and shape.stored:
-        for violation in snapshot_violations(latest.snapshot, model, "snapshot"):
-            yield f"{latest.name} is still selected, but tp {violation.description}; revoke it"
+    # Older versions too: a pin selects them, and a revocation falls back on them.
+    for version in shape.versions[: len(shape.stored)]:
+        model = corrected.get(version.snapshot.base_model)
+        if model and version.state is not State.REVOKED:
+            for violation in snapshot_violations(version.snapshot, model, "snapshot"):
+                yield f"{version.name} is still in use, but tp {violation.description}; revoke it"
 
 
 def _spelling_warnings(
     changed: Sequence[Accelerator], before: AcceleratorDirectory, after: AcceleratorDirectory
 ) -> Iterator[str]:
-    """Callers that use these spellings will be refused, and demand can't show them."""
+    """Demand can't show whom these hurt: it holds types, not their spellings."""
     for accelerator in changed:
         name = accelerator.accelerator_type
         for alias in before.by_type.get(name, accelerator).aliases:
-            if not after.types_spelled(alias):
+            if not (types := after.types_spelled(alias)):
                 yield f"{quote(alias)} is no longer a spelling of {name}, and will be refused"
+            elif name not in types:
+                yield f"{quote(alias)} meant {name}, and will mean {' or '.join(sorted(types))}"
         for alias in accelerator.aliases:
             if len(after.types_spelled(alias)) > 1 or spelling_key(alias) in after.ambiguous:
                 yield f"{quote(alias)}, listed by {name}, is ambiguous and will be refused"

@@ -22,8 +22,7 @@ from trainshape.cli import (
     unshard,
 )
 from trainshape.cli.options import expand_groups
-from trainshape.cli.output import plain
-from trainshape.domain.errors import NoTrainingConfiguration, TrainshapeError
+from trainshape.domain.errors import NoTrainingConfiguration, TrainshapeError, plain
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Jobs": [select.select, launch.launch, slots.slots, batches.batches, unshard.unshard],

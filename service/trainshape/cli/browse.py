@@ -8,8 +8,9 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from trainshape.cli import describe
 from trainshape.cli.options import MOST_INT64, Connection, number_option
-from trainshape.cli.output import JsonFlag, plain, print_columns, print_json, progress
+from trainshape.cli.output import JsonFlag, print_columns, print_json, progress
 from trainshape.domain import names
+from trainshape.domain.errors import plain
 from trainshape.v1 import catalog_pb2 as pb
 from trainshape.v1.selection_pb2 import ListDemandRequest
 

@@ -8,12 +8,12 @@ import typer
 
 from trainshape.cli.files import CatalogPaths, CsvAccount, print_warnings
 from trainshape.cli.options import MOST_INT64, Connection, number_option
-from trainshape.cli.output import JsonFlag, counted, plain, print_json, progress
+from trainshape.cli.output import JsonFlag, counted, print_json, progress
 from trainshape.cli.plan_view import print_changes, print_impact
 from trainshape.data import builtin_accelerators
 from trainshape.domain.accelerators import AcceleratorDirectory
 from trainshape.domain.catalogs import Reference
-from trainshape.domain.errors import FailedPrecondition, NotFound
+from trainshape.domain.errors import FailedPrecondition, NotFound, plain
 from trainshape.domain.snapshots import EvidenceKind
 from trainshape.v1 import catalog_pb2 as pb
 from trainshape.v1.resources_pb2 import Evidence
@@ -103,12 +103,18 @@ def apply(
 
 def validate(
     name: Annotated[str, typer.Argument(help="The version.")],
-    uri: Annotated[str, typer.Option(help="Where the run or the publication can be seen.")],
     write: Write,
     connection: Connection,
+    uri: Annotated[
+        str,
+        typer.Option(help="Where the run can be seen. Leave it out to keep earlier evidence."),
+    ] = "",
     kind: Annotated[
-        EvidenceKind, typer.Option(case_sensitive=False, help="You ran it, or others published it.")
-    ] = EvidenceKind.RUN,
+        EvidenceKind | None,
+        typer.Option(
+            case_sensitive=False, help="You ran it (the default), or others published it."
+        ),
+    ] = None,
     note: Annotated[str, typer.Option(help="Free text.")] = "",
     throughput: Annotated[float, typer.Option(help="Tokens a second on each accelerator.")] = 0,
     reinstate: Annotated[
@@ -119,14 +125,21 @@ def validate(
 
     Example: trainshape validate accounts/acme/trainingShapes/qwen3-8b/versions/2 --uri URL
     """
+    if not uri and (kind or note or throughput):
+        raise typer.BadParameter("new evidence needs --uri")
     evidence = Evidence(
-        kind=Evidence.Kind.Value(kind),
+        kind=Evidence.Kind.Value(kind or EvidenceKind.RUN),
         uri=uri,
         note=note,
         tokens_per_second_per_accelerator=throughput,
     )
-    request = pb.ValidateVersionRequest(name=name, evidence=evidence, reinstate=reinstate)
     with connection.client() as client:
+        if not uri:
+            version = client.get_version(name=name)
+            if not version.HasField("evidence"):
+                raise typer.BadParameter("the version was never validated, so it needs --uri")
+            name, evidence = version.name, version.evidence
+        request = pb.ValidateVersionRequest(name=name, evidence=evidence, reinstate=reinstate)
         write.send(
             client.validate_version,
             request,

@@ -10,7 +10,8 @@ from rich.text import Text
 
 from trainshape.cli.describe import MODE_WORDS
 from trainshape.cli.options import Connection
-from trainshape.cli.output import JsonFlag, console, plain, print_json
+from trainshape.cli.output import JsonFlag, console, print_json
+from trainshape.domain.errors import plain
 from trainshape.v1.catalog_pb2 import GetCoverageResponse
 
 _CAPTION = "The longest validated context, in tokens (k = 1,024)."

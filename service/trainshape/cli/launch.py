@@ -7,9 +7,9 @@ import typer
 
 from trainshape.cli import describe
 from trainshape.cli.options import Connection, JobOptions
-from trainshape.cli.output import JsonFlag, counted, plain, print_columns, print_json
+from trainshape.cli.output import JsonFlag, counted, print_columns, print_json
 from trainshape.cli.slots import SlotOptions
-from trainshape.domain.errors import NotFound, quote
+from trainshape.domain.errors import NotFound, plain, quote
 from trainshape.launch import Launcher
 from trainshape.v1.launch_pb2 import PlanLaunchRequest, PlanLaunchResponse
 from trainshape.v1.selection_pb2 import SelectShapeResponse

@@ -12,6 +12,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from trainshape.domain.errors import plain
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the response as proto3 JSON.")]
 
 _UNWRAPPED = 100_000
@@ -22,14 +24,6 @@ def console(*, stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() else _UNWRAPPED
     return Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
-
-
-def plain(value: object) -> str:
-    """`value` with every control character spelled out, so that a terminal can't act on it."""
-    text = str(value)
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def table(*headers: str) -> Table:

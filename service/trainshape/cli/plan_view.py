@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from trainshape.cli.describe import describe_request
-from trainshape.cli.output import console, counted, plain
+from trainshape.cli.output import console, counted
+from trainshape.domain.errors import plain
 from trainshape.v1 import catalog_pb2 as pb
 
 _MOST_LISTED = 200

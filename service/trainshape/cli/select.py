@@ -6,7 +6,8 @@ import typer
 
 from trainshape.cli import describe
 from trainshape.cli.options import MOST_INT64, Connection, JobOptions, number_option
-from trainshape.cli.output import JsonFlag, counted, plain, print_columns, print_json
+from trainshape.cli.output import JsonFlag, counted, print_columns, print_json
+from trainshape.domain.errors import plain
 from trainshape.v1.selection_pb2 import (
     ExplainSelectionRequest,
     ExplainSelectionResponse,

@@ -53,7 +53,9 @@ class ServerOptions:
         bool, _access("--insecure", help="Listen beyond loopback with no tokens or JWTs.")
     ] = False
     workers: Annotated[int, _running(min=1, max=256, help="Processes that share the port.")] = 1
-    max_pending: Annotated[int, _running(min=1, help="Calls under way in each worker.")] = 256
+    max_pending: Annotated[
+        int, _running(min=1, max=1_000_000, help="Calls under way in each worker.")
+    ] = 256
     max_watches: Annotated[int, _running(min=1, help="Open watches in each worker.")] = 1000
     drain_seconds: Annotated[
         float, _running(min=0, max=3600, help="How long calls may finish after SIGTERM.")

@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from trainshape.cli.options import MOST_INT32
-from trainshape.cli.output import JsonFlag, counted, plain, print_columns, print_json
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.cli.output import JsonFlag, counted, print_columns, print_json
+from trainshape.domain.errors import InvalidArgument, plain, quote
 from trainshape.v1.slots_pb2 import ResolveSlotsRequest
 from trainshape.wire.limits import MOST_MESSAGE_BYTES
 from trainshape.wire.slots import resolve_slots

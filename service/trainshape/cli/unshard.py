@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from trainshape.cli.output import JsonFlag, console, plain, print_json
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.cli.output import JsonFlag, console, print_json
+from trainshape.domain.errors import InvalidArgument, plain, quote
 
 _NUMBER = re.compile(r"\s*-?[0-9]{1,19}\s*")
 _LAUNCH_ORDER = ("tp", "cp", "dp", "pp")

@@ -6,6 +6,14 @@ from typing import ClassVar, NamedTuple
 _QUOTED_CHARACTERS = 200
 
 
+def plain(value: object) -> str:
+    """`value` with every control character spelled out, so that a terminal can't act on it."""
+    text = str(value)
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
 def quote(text: str) -> str:
     """A caller's text as it may appear in a message: quoted, escaped and short."""
     if len(text) > _QUOTED_CHARACTERS:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from trainshape.domain.errors import InvalidArgument
+from trainshape.domain.errors import InvalidArgument, plain
 
 _COMPARED_CHARACTERS = 64
 _SHOWN_CHARACTERS = 300
@@ -27,10 +27,7 @@ class Problem(NamedTuple):
     def __str__(self) -> str:
         """`file:line: field: description`, on one line that a terminal can't act on."""
         parts = (self.place, self.field[:_SHOWN_CHARACTERS], self.description)
-        text = ": ".join(filter(None, parts))
-        if text.isprintable():
-            return text
-        return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+        return plain(": ".join(filter(None, parts)))
 
 
 class InvalidFiles(InvalidArgument):

@@ -42,7 +42,10 @@ class Settings:
         if len({bool(self.jwks_url), bool(self.jwt_issuer), bool(self.jwt_audience)}) > 1:
             raise _invalid("--jwks-url, --jwt-issuer and --jwt-audience go together")
         if self.jwks_url:
-            url = urlsplit(self.jwks_url)
+            try:
+                url = urlsplit(self.jwks_url)
+            except ValueError as error:
+                raise _invalid(f"--jwks-url is malformed: {error}") from None
             plain_allowed = self.insecure or is_loopback(url.hostname or "")
             if url.scheme != "https" and not (url.scheme == "http" and plain_allowed):
                 raise _invalid("--jwks-url must be https, or http on loopback or with --insecure")

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from trainshape.domain.errors import InvalidArgument
-from trainshape.slots._filters import apply_filter, apply_mask
-from trainshape.slots._pool import read_hostfile, read_pool
+from trainshape.slots.filters import apply_filter, apply_mask
+from trainshape.slots.pool import read_hostfile, read_pool
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import string
 from collections.abc import Iterator, Mapping
 
 from trainshape.domain.errors import InvalidArgument, quote
-from trainshape.slots._syntax import (
+from trainshape.slots.syntax import (
     MOST_HOSTS,
     MOST_SLOTS,
     MOST_SLOTS_ON_A_HOST,

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from trainshape.domain.errors import InvalidArgument
 from trainshape.domain.snapshots import Snapshot
-from trainshape.launch._commands import Launcher, Script, launcher_argv, script_argv
-from trainshape.launch._fit import take
-from trainshape.launch._mesh import Axis, mesh_axes
+from trainshape.launch.commands import Launcher, Script, launcher_argv, script_argv
+from trainshape.launch.fit import take
+from trainshape.launch.mesh import Axis, mesh_axes
 from trainshape.slots import ResolvedSlots
 
 _MOST_RANKS = 131_072

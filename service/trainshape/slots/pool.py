@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from trainshape.domain.errors import InvalidArgument, quote
-from trainshape.slots._syntax import (
+from trainshape.slots.syntax import (
     MOST_HOSTS,
     MOST_SLOTS,
     MOST_SLOTS_ON_A_HOST,
