@@ -10,6 +10,7 @@ say CANCELLED.
 """
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from grpc_channelz.v1 import channelz, channelz_pb2
 
 _CHANNELZ: Any = channelz.ChannelzServicer  # Called in place: no RPC, and so no context.
 _CALLS_BETWEEN_LOOKS = 200
+_LOOK_GOOD_FOR_SECONDS = 0.002
 _COUNT_SECONDS = 0.1
 _COUNTS_REMEMBERED = 5
 _MOST_RATION = 500
@@ -46,6 +48,7 @@ class Backlog:
         self._request = channelz_pb2.GetServerRequest(server_id=_newest_server_id())
         self._recent = deque([0], _COUNTS_REMEMBERED)
         self._calls_until_look = 0
+        self._looked_at = 0.0
         self._excess = 0
         self._ration = float(_MOST_RATION)
 
@@ -57,7 +60,11 @@ class Backlog:
     def should_refuse(self) -> bool:
         """Ask as each call is handed over."""
         self._calls_until_look -= 1
-        if self._calls_until_look < 0:
+        # Nobody is refused on an old look: its calls may have been of other kinds, or have left.
+        refusing = self._excess > 0 and self._ration >= 1
+        if self._calls_until_look < 0 or (
+            refusing and time.monotonic() - self._looked_at > _LOOK_GOOD_FOR_SECONDS
+        ):
             self._look()
         self._excess -= 1
         if self._excess >= 0 and self._ration >= 1:
@@ -73,7 +80,7 @@ class Backlog:
         ended = counts.calls_succeeded + counts.calls_failed
         open_calls: int = counts.calls_started - ended - self._long_lived()
         self._excess = open_calls - min(self._recent) - self._max_pending
-        self._calls_until_look = _CALLS_BETWEEN_LOOKS
+        self._calls_until_look, self._looked_at = _CALLS_BETWEEN_LOOKS, time.monotonic()
         return open_calls
 
 
