@@ -1,8 +1,12 @@
 """What a benchmark returns, and how it is shown."""
 
+import importlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,12 @@ class Section:
             ]
             parts.append(_table(("target", "measured", "bound", "met"), rows))
         return "\n\n".join(parts) + "\n"
+
+
+def measure(name: str) -> list[Section]:
+    """Run the benchmark of this name."""
+    sections = importlib.import_module(f"benchmarks.{name}").run()
+    return [sections] if isinstance(sections, Section) else sections
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -49,6 +49,7 @@ class Rig(ExitStack):
     ) -> ServerProcess:
         log = self.folder / f"{next(self._numbers)}.log"
         server = ServerProcess(log, "--database", database, *arguments, **options)
+        server.database = database
         self.callback(server.stop)
         if shapes:
             server.client().apply_catalog(catalog=workloads.catalog(shapes))

@@ -41,7 +41,7 @@ def catalog(shapes: int, image: str = "1.0") -> Catalog:
     return result
 
 
-def distinct(shapes: int, seed: int = 0, accelerator: str = "") -> Iterator[bytes]:
+def drawn(shapes: int, seed: int = 0, accelerator: str = "") -> Iterator[bytes]:
     """Requests for the models of `catalog(shapes)`. They hit, unless `accelerator` says no."""
     rng = random.Random(seed)
     while True:
@@ -56,11 +56,11 @@ def distinct(shapes: int, seed: int = 0, accelerator: str = "") -> Iterator[byte
 
 def all_different(shapes: int, seed: int = 0) -> Iterator[bytes]:
     seen = set()
-    for request in distinct(shapes, seed):
+    for request in drawn(shapes, seed):
         if request not in seen:
             seen.add(request)
             yield request
 
 
 def repeated(shapes: int, accelerator: str = "") -> Iterator[bytes]:
-    return itertools.cycle(list(itertools.islice(distinct(shapes, 0, accelerator), 200)))
+    return itertools.cycle(list(itertools.islice(drawn(shapes, 0, accelerator), 200)))
