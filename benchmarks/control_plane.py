@@ -1,5 +1,6 @@
 """Apply, export, listing and dry runs, as the catalog and its demand grow."""
 
+import itertools
 import re
 import statistics
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import workloads
 from benchmarks.report import Section, Target
-from benchmarks.rig import DATABASES, Rig, in_turns, median_ratio
+from benchmarks.rig import DATABASES, ROUNDS, Rig, in_turns, median_ratio
 from trainshape.domain.jobs import Job
 from trainshape.server.app import system_clock
 from trainshape.store.database import Database
@@ -24,12 +25,17 @@ def run() -> Section:
     rows, targets = [], []
     for kind in DATABASES:
         with Rig() as rig:
-            # Small ones before and after, so that a drift in the machine's speed cancels out.
-            small = [_apply_and_export(rig, kind, _SMALL)[1] for _ in range(2)]
-            server, large = _apply_and_export(rig, kind, _LARGE)
-            small += [_apply_and_export(rig, kind, _SMALL)[1] for _ in range(2)]
-            usual = [statistics.mean(times) for times in zip(*small, strict=True)]
-            peak = _peak_megabytes(server)
+            times = {_SMALL: [], _LARGE: []}
+            for _, shapes in itertools.product(range(ROUNDS), times):
+                server, taken = _apply_and_export(rig, kind, shapes)
+                times[shapes].append(taken)
+                peak = _peak_megabytes(server)
+                server.stop()
+            usual, large = (
+                [statistics.median(each) for each in zip(*rounds, strict=True)]
+                for rounds in times.values()
+            )
+            server = rig.server(server.database)
             rows.append(
                 (kind, *(f"{a:.1f} s, {b:.1f} s" for a, b in zip(usual, large, strict=True)))
             )
@@ -47,9 +53,10 @@ def run() -> Section:
     return Section(
         "The control plane",
         f"""
-Times are by the clock, as the Python client sees them, with the catalog message ready-made. Each
-apply goes to a new database. Pages hold 1,000 of {_LARGE:,} versions. The dry run changes one
-model's shapes, which {_TOUCHED} recorded requests are for, among 1,000 and among 100,000 in all.
+Times are by the clock, as the Python client sees them, with the catalog message ready-made: medians
+of five rounds, each on a new database. Pages hold 1,000 of {_LARGE:,} versions. The dry run
+changes one model's shapes, which {_TOUCHED} recorded requests are for, among 1,000 and among
+100,000 in all.
 """,
         ("database", f"apply {_SMALL:,}, {_LARGE:,} shapes", "export them"),
         rows,

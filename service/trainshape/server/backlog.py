@@ -23,14 +23,14 @@ _LOOK_GOOD_FOR_SECONDS = 0.002
 _COUNT_SECONDS = 0.1
 _COUNTS_REMEMBERED = 5
 _MOST_RATION = 500
-_RATION_EARNED_A_CALL = 1 / 16
+_RATION_EARNED_A_COUNT = 5
 
 
 def core_limits(max_pending: int) -> list[tuple[str, int]]:
     """Server options. Between the two lengths of its queue, the core drops a growing share."""
     return [
-        ("grpc.server.max_pending_requests", max_pending + 1000),
-        ("grpc.server.max_pending_requests_hard_limit", max_pending + 2000),
+        ("grpc.server.max_pending_requests", max_pending + _MOST_RATION),
+        ("grpc.server.max_pending_requests_hard_limit", max_pending + 2 * _MOST_RATION),
     ]
 
 
@@ -50,28 +50,27 @@ class Backlog:
         self._calls_until_look = 0
         self._looked_at = 0.0
         self._excess = 0
-        self._ration = float(_MOST_RATION)
+        self._ration = _MOST_RATION
 
     async def follow(self) -> NoReturn:
         while True:
             await asyncio.sleep(_COUNT_SECONDS)
             self._recent.append(self._look())
+            self._ration = min(self._ration + _RATION_EARNED_A_COUNT, _MOST_RATION)
 
     def should_refuse(self) -> bool:
         """Ask as each call is handed over."""
         self._calls_until_look -= 1
         # Nobody is refused on an old look: its calls may have been of other kinds, or have left.
-        refusing = self._excess > 0 and self._ration >= 1
+        refusing = self._excess > 0 and self._ration
         if self._calls_until_look < 0 or (
             refusing and time.monotonic() - self._looked_at > _LOOK_GOOD_FOR_SECONDS
         ):
             self._look()
         self._excess -= 1
-        if self._excess >= 0 and self._ration >= 1:
+        if self._excess >= 0 and self._ration:
             self._ration -= 1
             return True
-        if self._ration < _MOST_RATION:
-            self._ration += _RATION_EARNED_A_CALL
         return False
 
     def _look(self) -> int:
