@@ -88,6 +88,15 @@ def test_best_fit_fills_batches_exactly_as_plain_best_fit_decreasing_does(reques
     assert sorted(plan.tokens) == sorted(reference.best_fit_loads(lengths, budget))
 
 
+@pytest.mark.parametrize("budget", [2**16 - 1, 2**16 + 1, 2**20, 2**31 - 1])
+def test_so_it_does_with_lengths_of_over_16_bits(budget):
+    lengths = [1, budget, *random.Random(budget).choices(range(1, budget + 1), k=300)]
+    plan = plan_batches(lengths, budget)
+    loads = [sum(lengths[sample] for sample in batch.samples) for batch in plan]
+    assert loads == plan.tokens.tolist()
+    assert sorted(loads) == sorted(reference.best_fit_loads(lengths, budget))
+
+
 @pytest.mark.parametrize("buffer_size", [1, 600, 1500])
 def test_a_long_queue_follows_the_rule_while_its_buffer_is_rebuilt(buffer_size):
     lengths = random.Random(buffer_size).choices(range(1, 90), k=5000)
@@ -129,7 +138,7 @@ def test_the_last_step_is_filled(lengths, tokens):
 
 @pytest.mark.parametrize(
     ("strategy", "digest"),
-    [("BEST_FIT", "6eae8b20d0643f3e"), ("QUEUE", "71efdca96cb75761")],
+    [("BEST_FIT", "cdca9f0e2744da95"), ("QUEUE", "71efdca96cb75761")],
 )
 def test_a_plan_is_the_same_on_every_machine(strategy, digest):
     """Ranks on different releases must agree, and a resumed job with its earlier self."""

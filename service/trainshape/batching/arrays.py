@@ -24,16 +24,16 @@ def running_total(values: Integers | Lengths) -> Integers:
     return totals
 
 
-def sort_by(keys: Integers, indices: Integers | NDArray[np.uint32]) -> Integers:
-    """`indices` (below 2³²) in the order of `keys` (within ±2³¹), ties by index. Reuses `keys`.
+def stable_order(keys: Lengths) -> Integers:
+    """The indices that sort `keys`, which are not negative; ties go by index.
 
-    Sorting the pairs as single numbers is several times as fast as a stable argsort.
+    It goes by halves: numpy sorts 16-bit numbers by radix, several times as fast as wider ones.
     """
-    keys <<= 32
-    keys |= indices
-    keys.sort()
-    keys &= 0xFFFF_FFFF
-    return keys
+    order = np.argsort(keys.astype(np.uint16), kind="stable")
+    if keys.max(initial=0) >> 16:
+        high = (keys >> 16).astype(np.uint16)
+        order = order[np.argsort(high[order], kind="stable")]
+    return order
 
 
 def permutation(count: int, seed: int) -> Integers:
@@ -41,8 +41,7 @@ def permutation(count: int, seed: int) -> Integers:
 
     The keys are SplitMix64's output, since numpy's generators may change from release to release.
     """
-    indices = np.arange(count, dtype=np.int64)
-    states = (indices + 1).view(np.uint64)
+    states = np.arange(1, count + 1, dtype=np.uint64)
     states *= 0x9E37_79B9_7F4A_7C15
     states += seed % 2**64
     for shift, factor in (30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB):
@@ -50,4 +49,4 @@ def permutation(count: int, seed: int) -> Integers:
         states *= factor
     # Its last round changes only the low 33 bits, which are dropped here.
     states >>= 33
-    return sort_by(states.view(np.int64), indices)
+    return stable_order(states.astype(np.int32))

@@ -11,22 +11,25 @@ from trainshape.batching.arrays import (
     Lengths,
     permutation,
     running_total,
-    sort_by,
+    stable_order,
 )
+
+_LOW_32 = 0xFFFF_FFFF
 
 
 def pack(lengths: Lengths, budget: int, seed: int) -> Groups:
     """Batches of all of `lengths`, shuffled by `seed`. A sample beyond `budget` goes alone."""
-    places, offsets, tokens = _assign(lengths, budget, seed)
-    indices = np.arange(len(lengths), dtype=np.uint32)
-    longest_first = sort_by(np.negative(lengths, dtype=np.int64), indices)
-    return Groups(sort_by(places, longest_first), offsets, tokens)
+    positions, offsets, tokens = _assign(lengths, budget, seed)
+    longest_first = stable_order(lengths.max(initial=0) - lengths)
+    samples = np.empty(len(lengths), np.int64)
+    samples[positions] = longest_first
+    return Groups(samples, offsets, tokens)
 
 
 def _assign(lengths: Lengths, budget: int, seed: int) -> tuple[Integers, Integers, Integers]:
-    """Each sample's batch, longest sample first, and the batches' offsets and tokens."""
+    """Each sample's place in the plan, longest sample first; the batches' offsets and tokens."""
     placements, batch_count = _place(*_runs(lengths), budget)
-    first, width, each, length = np.asarray(placements).reshape(-1, 4).T
+    first, width, held, each, length = np.asarray(placements).reshape(-1, 5).T
     shuffled = permutation(batch_count, seed)
 
     def total_by_batch(amounts: Integers) -> Integers:
@@ -40,15 +43,29 @@ def _assign(lengths: Lengths, budget: int, seed: int) -> tuple[Integers, Integer
 
     tokens = total_by_batch(np.multiply(each, length, dtype=np.int64))
     offsets = running_total(total_by_batch(each.astype(np.int64)))
-    batches = np.repeat(first - running_total(width)[:-1], width)
-    batches += np.arange(len(batches), dtype=np.uint32)
-    batches = shuffled[batches]
-    return np.repeat(batches, np.repeat(each, width)), offsets, tokens
+    starts = offsets[shuffled][_ranges(first, width)]
+    starts += np.repeat(held, width)
+    return _ranges(starts, np.repeat(each, width)), offsets, tokens
+
+
+def _ranges(starts: Integers, counts: Lengths) -> Integers:
+    """End to end, `counts[i]` consecutive numbers from each `starts[i]`. No count is 0."""
+    ends = running_total(counts)
+    steps = np.ones(ends[-1], np.int64)
+    steps[:1] = starts[:1]
+    steps[ends[1:-1]] = np.diff(starts) - counts[:-1] + 1
+    return steps.cumsum(out=steps)
 
 
 def _runs(lengths: Lengths) -> tuple[memoryview, memoryview]:
     """The distinct lengths, longest first, and how often each occurs."""
-    distinct, counts = np.unique(lengths, return_counts=True)
+    if lengths.max(initial=0) < len(lengths):
+        # Counting is far quicker than sorting, and here takes no more memory.
+        tally = np.bincount(lengths)
+        distinct = np.flatnonzero(tally)
+        counts = tally[distinct]
+    else:
+        distinct, counts = np.unique(lengths, return_counts=True)
     return distinct[::-1].data, counts[::-1].data
 
 
@@ -57,8 +74,9 @@ def _place(lengths: memoryview, counts: memoryview, budget: int) -> tuple["array
 
     The tightest batch that fits a sample stays the tightest until no more of that length fit, and
     batches with equal room fill alike. So the unit of work is a *span*: consecutive batches with
-    the same room. A placement is four numbers: a span's first batch, its width, the samples that
-    each of its batches receives, and their length. The work follows the number of distinct lengths.
+    the same room. A placement is five numbers: a span's first batch, its width, the samples that
+    each of its batches holds and receives, and their length. The work follows the number of
+    distinct lengths.
     """
     placements = array("i")
     # A span is one integer, which sorts by room: millions of tuples would not fit in memory.
@@ -66,31 +84,33 @@ def _place(lengths: memoryview, counts: memoryview, budget: int) -> tuple["array
     waiting: list[int] = []  # a heap of the other spans, negated; the roomiest is first
     opened = 0
     for length, count in zip(lengths, counts, strict=True):
-        fits = -(length << 64)
+        fits = -(length << 96)
         while waiting and waiting[0] <= fits:
             usable.append(-heappop(waiting))
         while count:
             if usable:
                 span = usable.pop()
-                room, first, width = span >> 64, span >> 32 & 0xFFFF_FFFF, span & 0xFFFF_FFFF
+                room, first = span >> 96, span >> 64 & _LOW_32
+                width, held = span >> 32 & _LOW_32, span & _LOW_32
                 each = room // length
             else:
-                room, first = max(budget, length), opened
+                room, first, held = max(budget, length), opened, 0
                 each = room // length
                 width = count // each or 1
                 opened += width
             if count < each * width:
                 used = count // each or 1
                 if used < width:
-                    usable.append(room << 64 | first + used << 32 | width - used)
+                    usable.append(room << 96 | first + used << 64 | width - used << 32 | held)
                 width = used
                 if count < each:
                     each = count
-            placements.extend((first, width, each, length))
+            placements.extend((first, width, held, each, length))
             count -= each * width
             room -= each * length
+            span = room << 96 | first << 64 | width << 32 | held + each
             if room >= length:
-                usable.append(room << 64 | first << 32 | width)
+                usable.append(span)
             elif room:
-                heappush(waiting, -(room << 64 | first << 32 | width))
+                heappush(waiting, -span)
     return placements, opened
