@@ -30,7 +30,7 @@ INTRODUCTION = """\
 
 `make bench` measures all of this, and `make bench ARGS=NAME` one part. Compare ratios rather than
 rates: each is taken beside its peer, in one run. On a shared virtual machine, a ratio moves by
-about a tenth from run to run.
+about a tenth from run to run, and by up to a third where it is taken by the clock.
 """
 
 

@@ -46,7 +46,7 @@ tests:
           - exp_labels: {severity: page, job: trainshape, instance: a}
             exp_annotations: {summary: a can't reach the database.}
 
-  - name: callers' mistakes and ended watches are no failures, but outages and overload are
+  - name: callers' mistakes and ended watches are no failures, but outages are
     interval: 1m
     input_series:
       - series: 'trainshape_calls_total{job="trainshape", method="SelectShape", code="OK"}'
@@ -67,11 +67,20 @@ tests:
         exp_alerts:
           - exp_labels: {severity: page, job: trainshape}
             exp_annotations: {summary: 10% of calls fail.}
+
+  - name: an overloaded worker refuses few calls beside those that it serves
+    interval: 1m
+    input_series:
+      - series: 'trainshape_calls_total{job="trainshape", method="SelectShape", code="OK"}'
+        values: 0+600000x20
+      - series: 'trainshape_calls_total{job="trainshape", method="SelectShape", code="RESOURCE_EXHAUSTED"}'
+        values: 0+3000x20
+    alert_rule_test:
       - alertname: TrainshapeOverloaded
-        eval_time: 40m
+        eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: page, job: trainshape}
-            exp_annotations: {summary: 10% of calls are turned away.}
+            exp_annotations: {summary: At least 50 calls a second are turned away.}
 
   - name: large plans may be slow, but selections may not
     interval: 1m

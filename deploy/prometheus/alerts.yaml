@@ -33,14 +33,14 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of calls fail."
 
+      # A rate, not a share: in a lasting overload a worker counts only about 50 refusals a second,
+      # and gRPC drops the rest unseen.
       - alert: TrainshapeOverloaded
-        expr: |
-          sum by (job) (rate(trainshape_calls_total{code="RESOURCE_EXHAUSTED"}[5m]))
-            / sum by (job) (rate(trainshape_calls_total[5m])) > 0.05
+        expr: sum by (job) (rate(trainshape_calls_total{code="RESOURCE_EXHAUSTED"}[5m])) > 0.1
         for: 10m
         labels: {severity: page}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of calls are turned away."
+          summary: "At least {{ $value | humanize }} calls a second are turned away."
 
       - alert: TrainshapeSelectionsSlow
         expr: |
