@@ -32,10 +32,11 @@ def _overload() -> Section:
         with Rig() as rig:
             server = rig.server(rig.database(kind), shapes=1000)
             _rate(server, 1)
-            peaks, floods = [], []
+            peaks, floods, yielded = [], [], []
             for _ in range(3):
                 peaks.append(_rate(server))
                 floods.append(_flood(server, 4 * peaks[-1]))
+                yielded.append(_flood(server, 4 * peaks[-1], niceness=19))
             goodputs = [len(flood.latencies) / flood.seconds for flood in floods]
             served, refused = floods[-1].latencies, floods[-1].failure_latencies
             rows.append(
@@ -47,6 +48,8 @@ def _overload() -> Section:
             )
             share = median_ratio(goodputs, peaks)
             targets.append(Target(f"goodput over the peak, {kind}", share, at_least=0.8))
+            share = median_ratio([len(each.latencies) / each.seconds for each in yielded], peaks)
+            targets.append(Target(f"the same, with the driver at low priority, {kind}", share, 0.8))
             share = median_ratio(*in_turns(_beside_plans(server), partial(_rate, server), rounds=3))
             what = f"selection rate beside 131,072-rank plans, over the rate alone, {kind}"
             targets.append(Target(what, share, at_least=0.5))
@@ -56,7 +59,9 @@ def _overload() -> Section:
 Calls come at four times the peak rate for {_OVERLOAD_SECONDS} s, whether or not earlier ones were
 answered, and have no deadline. Goodput is successes a second until the last answer. In so long an
 overload, gRPC's core drops most of the excess, [as `CANCELLED`](operating.md#load). Rates here are
-by the clock, with the driver on the same cores; medians of three rounds.
+by the clock, with the driver on the same cores; medians of three rounds. In a flood the driver
+takes CPU that callers on other machines would not, so it is also run at low priority. It then sends
+as many calls, in larger bunches.
 """,
         ("database", "peak", "goodput", "median wait, served", "median wait, refused"),
         rows,
@@ -64,9 +69,14 @@ by the clock, with the driver on the same cores; medians of three rounds.
     )
 
 
-def _flood(server, rate: float) -> Tally:
-    with Driver(server.target) as driver:
-        return driver.open_loop(workloads.repeated(1000), _OVERLOAD_SECONDS, rate)
+def _flood(server, rate: float, niceness: int = 0) -> Tally:
+    # In a thread of its own: Linux keeps a niceness for each, and only root may lower it again.
+    with Driver(server.target) as driver, ThreadPoolExecutor(1, "", os.nice, (niceness,)) as thread:
+        requests = workloads.repeated(1000)
+        tally = thread.submit(driver.open_loop, requests, _OVERLOAD_SECONDS, rate).result()
+    if tally.calls < 0.95 * rate * _OVERLOAD_SECONDS:
+        raise AssertionError("the driver could not keep up the flood's rate")
+    return tally
 
 
 def _beside_plans(server):
