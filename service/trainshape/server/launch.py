@@ -1,6 +1,5 @@
 """PlanLaunch: resolve the slots, select among the shapes that fit them, and plan."""
 
-import math
 import re
 
 from trainshape import launch
@@ -10,6 +9,7 @@ from trainshape.domain.errors import refuse
 from trainshape.server.calls import Call
 from trainshape.server.plan_pool import PlanPool
 from trainshape.slots import ResolvedSlots
+from trainshape.slots.syntax import most_hosts_in
 from trainshape.v1.launch_pb2 import PlanLaunchRequest
 from trainshape.v1.slots_pb2 import ResolveSlotsRequest
 from trainshape.wire import launch as wire
@@ -26,8 +26,6 @@ _INLINE_RANKS = 256
 
 _WIDE_HOST = re.compile(r"[:=][ \t]*[0-9]{3}")
 _PATTERN = re.compile(r"[^\s@]+")
-_BRACKET = re.compile(r"\[([0-9,-]+)\]")
-_SPAN = re.compile(r"([0-9]+)(?:-([0-9]+))?")
 
 
 async def plan_launch(
@@ -69,12 +67,4 @@ def is_large_pool(request: ResolveSlotsRequest) -> bool:
     if any(host.slot_count > _INLINE_SLOTS_A_HOST for host in request.pool):
         return True
     patterns = _PATTERN.findall(f"{request.hostfile} {request.include} {request.exclude}")
-    return sum(_hosts_in(each) for each in patterns if "[" in each) > _INLINE_HOSTS
-
-
-def _hosts_in(pattern: str) -> int:
-    """Exact for a well-formed pattern; any other is refused before it is expanded."""
-    return math.prod(
-        sum(abs(int(last or first) - int(first)) + 1 for first, last in _SPAN.findall(bracket))
-        for bracket in _BRACKET.findall(pattern)
-    )
+    return sum(most_hosts_in(each) for each in patterns if "[" in each) > _INLINE_HOSTS

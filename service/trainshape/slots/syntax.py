@@ -70,6 +70,15 @@ def expand(pattern: str, room: int, reason: str) -> list[str]:
     return list(itertools.starmap("{}".join(parts[::2]).format, itertools.product(*choices)))
 
 
+def most_hosts_in(pattern: str) -> int:
+    """How many hosts `expand` would give, unchecked. Text around a pattern never lowers it."""
+    return math.prod(
+        sum(abs(number(last or first) - number(first)) + 1 for first, last in _SPAN.findall(text))
+        or 1
+        for text in _BRACKET.findall(pattern)
+    )
+
+
 def _bracket(text: str, reason: str) -> list[tuple[int, int, int]]:
     """Each range's first number, last number and padded width."""
     return [(*span(item, reason), len(item.partition("-")[0])) for item in text.split(",")]
