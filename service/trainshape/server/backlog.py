@@ -62,16 +62,17 @@ class Backlog:
         """Ask as each call is handed over."""
         self._calls_until_look -= 1
         # Nobody is refused on an old look: its calls may have been of other kinds, or have left.
-        refusing = self._excess > 0 and self._ration
         if self._calls_until_look < 0 or (
-            refusing and time.monotonic() - self._looked_at > _LOOK_GOOD_FOR_SECONDS
+            self._would_refuse() and time.monotonic() - self._looked_at > _LOOK_GOOD_FOR_SECONDS
         ):
             self._look()
-        self._excess -= 1
-        if self._excess >= 0 and self._ration:
+        if refused := self._would_refuse():
             self._ration -= 1
-            return True
-        return False
+        self._excess -= 1
+        return refused
+
+    def _would_refuse(self) -> bool:
+        return self._excess > 0 and self._ration > 0
 
     def _look(self) -> int:
         """Renew the excess. Returns the count of open calls."""
