@@ -4,7 +4,6 @@ import math
 import runpy
 import sys
 import time
-import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.peers import install_peer
-from benchmarks.report import Section, Target
+from benchmarks.report import Section, Target, peak_bytes
 from trainshape.batching import TextBatchingQueue, plan_batches
 
 BUDGET = 8192
@@ -82,17 +81,8 @@ def _best_fit() -> Iterator[Row | Target]:
                 yield Target(f"{what}: time ÷ `obfd`'s", ours / peer, at_most=1.5)
             else:
                 yield Target(f"{what}: speed ÷ `obfd`'s", peer / ours, at_least=3)
-                yield Target(f"{what}: peak MB", _peak_megabytes(plan), at_most=500)
+                yield Target(f"{what}: peak MB", peak_bytes(plan) / 1e6, at_most=500)
     yield Target("`BEST_FIT`: most batches beyond `obfd`'s", max(extra_batches), at_most=0)
-
-
-def _peak_megabytes(work: Callable[[], object]) -> float:
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1] / 1e6
-    finally:
-        tracemalloc.stop()
 
 
 class _SummedMask(int):

@@ -22,8 +22,7 @@ def run() -> list[Section]:
 
 
 def _rate(server, seconds: float = 3) -> float:
-    tally = load(server, workloads.repeated(1000), seconds)
-    return len(tally.latencies) / tally.seconds
+    return load(server, workloads.repeated(1000), seconds).goodput
 
 
 def _overload() -> Section:
@@ -37,7 +36,7 @@ def _overload() -> Section:
                 peaks.append(_rate(server))
                 floods.append(_flood(server, 4 * peaks[-1]))
                 yielded.append(_flood(server, 4 * peaks[-1], niceness=19))
-            goodputs = [len(flood.latencies) / flood.seconds for flood in floods]
+            goodputs = [flood.goodput for flood in floods]
             served, refused = floods[-1].latencies, floods[-1].failure_latencies
             rows.append(
                 (
@@ -48,7 +47,7 @@ def _overload() -> Section:
             )
             share = median_ratio(goodputs, peaks)
             targets.append(Target(f"goodput over the peak, {kind}", share, at_least=0.8))
-            share = median_ratio([len(each.latencies) / each.seconds for each in yielded], peaks)
+            share = median_ratio([each.goodput for each in yielded], peaks)
             targets.append(Target(f"the same, with the driver at low priority, {kind}", share, 0.8))
             share = median_ratio(*in_turns(_beside_plans(server), partial(_rate, server), rounds=3))
             what = f"selection rate beside 131,072-rank plans, over the rate alone, {kind}"
@@ -114,7 +113,7 @@ def _workers() -> Section:
 
         with ThreadPoolExecutor(_CONNECTIONS) as threads:
             tallies = threads.map(drive, range(_CONNECTIONS))
-            return sum(len(tally.latencies) / tally.seconds for tally in tallies)
+            return sum(tally.goodput for tally in tallies)
 
     with Rig() as rig:
         one = rig.server(rig.database("PostgreSQL"), shapes=1000)

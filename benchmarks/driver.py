@@ -33,6 +33,11 @@ class Tally:
     def calls(self) -> int:
         return len(self.latencies) + len(self.failure_latencies)
 
+    @property
+    def goodput(self) -> float:
+        """Successes a second."""
+        return len(self.latencies) / self.seconds
+
 
 def _frame(kind: int, flags: int, stream: int, body: bytes = b"") -> bytes:
     return struct.pack(">IBI", len(body) << 8 | kind, flags, stream) + body

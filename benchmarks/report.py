@@ -2,6 +2,7 @@
 
 import importlib
 import time
+import tracemalloc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,3 +73,13 @@ def cpu_seconds(work: Callable[[], object], repeats: int = 5) -> float:
         work()
         times.append(time.process_time() - start)
     return min(times)
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    """The most that `work` held at once, numpy's arrays included."""
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

@@ -1,12 +1,11 @@
 """Resolving a hostfile, beside DeepSpeed's own parser."""
 
 import statistics
-import tracemalloc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benchmarks.report import Section, Target, cpu_seconds
+from benchmarks.report import Section, Target, cpu_seconds, peak_bytes
 from trainshape.domain.errors import InvalidArgument
 from trainshape.slots import resolve_slots
 
@@ -27,7 +26,7 @@ def run() -> Section:
         if [(name, list(slots)) for name, slots in ours().items()] != list(theirs().items()):
             raise AssertionError(f"trainshape and DeepSpeed disagree at {hosts} hosts")
         our_time, their_time, speedup = _compare((ours, hosts), (theirs, hosts))
-        memory = (f"{_peak_bytes(work) / 1024:,.0f}" for work in (ours, theirs))
+        memory = (f"{peak_bytes(work) / 1024:,.0f}" for work in (ours, theirs))
         rows.append((f"{hosts:,}", f"{our_time * 1e3:.2f}", f"{their_time * 1e3:.2f}", *memory))
         what = f"DeepSpeed's time ÷ ours, {hosts:,} hosts"
         targets.append(Target(what, speedup, at_least=bound))
@@ -37,10 +36,10 @@ def run() -> Section:
     growth = f"{_GROWTH[1]:,} hosts ÷ {_GROWTH[0]:,} hosts"
     targets += [
         Target(f"time, {growth}", slowdown, at_most=12),
-        Target(f"memory, {growth}", _peak_bytes(many) / _peak_bytes(few), at_most=12),
+        Target(f"memory, {growth}", peak_bytes(many) / peak_bytes(few), at_most=12),
         Target(
             "memory to refuse `n[1-9999][1-9999]` ÷ memory for 1,024 hosts",
-            _peak_bytes(_refuse_huge_range) / _peak_bytes(partial(_ours, *_job(1_024))),
+            peak_bytes(_refuse_huge_range) / peak_bytes(partial(_ours, *_job(1_024))),
             at_most=0.1,
         ),
     ]
@@ -99,12 +98,3 @@ def _compare(*jobs: tuple[Callable[[], object], int]) -> list[float]:
     rounds = [[sample(*job) for job in jobs] for _ in range(_ROUNDS)]
     rows = [(first, second, second / first) for first, second in rounds]
     return [statistics.median(column) for column in zip(*rows, strict=True)]
-
-
-def _peak_bytes(work: Callable[[], object]) -> int:
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()

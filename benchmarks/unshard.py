@@ -3,7 +3,6 @@
 import functools
 import importlib
 import sys
-import tracemalloc
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.peers import install_peer
-from benchmarks.report import Section, Target, cpu_seconds
+from benchmarks.report import Section, Target, cpu_seconds, peak_bytes
 from trainshape.unshard import execute, mesh, plan_unshard
 
 _PEER = "sglang==1.0.1"
@@ -95,7 +94,9 @@ def run() -> Section:
         what = f"rebuild 1 GB, {name}"
         rows.append((what, _ms(our_time), f"{_ms(copy_time)} (one copy)"))
         targets.append(Target(f"{what}: times one copy", our_time / copy_time, at_most=1.5))
-        targets.append(Target(f"{what}: GB beyond the inputs", _peak_gb(rebuild), at_most=1.2))
+        targets.append(
+            Target(f"{what}: GB beyond the inputs", peak_bytes(rebuild) / _GB, at_most=1.2)
+        )
     return Section("Unshard", method, ("work", "trainshape", "compared with"), rows, targets)
 
 
@@ -139,15 +140,6 @@ def _in_turns(
 def _ten_times(work: Callable[[], object]) -> None:
     for _ in range(10):
         work()
-
-
-def _peak_gb(work: Callable[[], object]) -> float:
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1] / _GB
-    finally:
-        tracemalloc.stop()
 
 
 def _ms(seconds: float) -> str:
