@@ -93,7 +93,7 @@ def _last_page(server, order_by: str) -> float:
 
 
 def _dry_run_growth(rig: Rig, kind: str) -> float:
-    change = workloads.catalog(workloads.SHAPES_A_MODEL, image="2.0")
+    change = workloads.catalog(workloads.SHAPES_PER_MODEL, image="2.0")
 
     def with_demand(total: int) -> Callable[[], float]:
         server = rig.server(rig.database(kind), shapes=1000)

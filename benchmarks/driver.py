@@ -18,7 +18,7 @@ _DATA, _HEADERS, _RESET, _SETTINGS, _PING, _GOAWAY, _WINDOW_UPDATE = 0, 1, 3, 4,
 _END_STREAM = _ACK = 1
 _END_HEADERS = 4
 _WINDOW = 2**30
-_LONGEST_WAIT_SECONDS = 60
+_MAX_WAIT_SECONDS = 60
 
 
 @dataclass
@@ -93,7 +93,7 @@ class Driver:
         sending = True
         while sending or self._started:
             now = time.perf_counter()
-            if now - began > seconds + _LONGEST_WAIT_SECONDS:
+            if now - began > seconds + _MAX_WAIT_SECONDS:
                 raise TimeoutError(f"{len(self._started)} calls were never answered")
             sending = sending and now - began < seconds
             for _ in range(due(now - began, sent) if sending else 0):

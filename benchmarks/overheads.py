@@ -110,7 +110,7 @@ def _cost(with_it: Callable[[], float], without: Callable[[], float]) -> float:
 def _writer(server) -> Callable[[], object]:
     """Each call validates a new version of one shape, which no request is for."""
     client, numbers = server.client(), itertools.count()
-    change = workloads.catalog(workloads.SHAPES_A_MODEL).shapes[0]
+    change = workloads.catalog(workloads.SHAPES_PER_MODEL).shapes[0]
     change.name += "-written"
     change.snapshot.base_model = "bench/written"
 

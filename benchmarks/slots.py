@@ -9,7 +9,7 @@ from benchmarks.report import Section, Target, cpu_seconds, peak_bytes
 from trainshape.domain.errors import InvalidArgument
 from trainshape.slots import resolve_slots
 
-_LEAST_SPEEDUP = {64: 1.0, 1_024: 1.0, 16_384: 2.0}
+_MIN_SPEEDUP = {64: 1.0, 1_024: 1.0, 16_384: 2.0}
 _GROWTH = (1_600, 16_000)
 _HOSTS_A_SAMPLE = 16_000
 _ROUNDS = 21
@@ -21,7 +21,7 @@ def run() -> Section:
     from deepspeed.launcher import runner
 
     rows, targets = [], []
-    for hosts, bound in _LEAST_SPEEDUP.items():
+    for hosts, bound in _MIN_SPEEDUP.items():
         ours, theirs = partial(_ours, *_job(hosts)), partial(_theirs, runner, *_job(hosts))
         if [(name, list(slots)) for name, slots in ours().items()] != list(theirs().items()):
             raise AssertionError(f"trainshape and DeepSpeed disagree at {hosts} hosts")

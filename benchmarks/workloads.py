@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from trainshape.v1.resources_pb2 import Catalog
 from trainshape.v1.selection_pb2 import SelectShapeRequest
 
-SHAPES_A_MODEL = 20
+SHAPES_PER_MODEL = 20
 TYPES = ["NVIDIA_H100_80GB", "NVIDIA_H200_141GB"]
 _MODES = ["POLICY_TRAINER", "LORA_TRAINER"]
 _LENGTHS = [4096, 8192, 16384, 32768, 131072]
@@ -16,7 +16,7 @@ _LENGTHS = [4096, 8192, 16384, 32768, 131072]
 def catalog(shapes: int, image: str = "1.0") -> Catalog:
     """Each model has a shape for 2 modes, 2 accelerators and 5 context lengths."""
     result = Catalog()
-    for model in range(shapes // SHAPES_A_MODEL):
+    for model in range(shapes // SHAPES_PER_MODEL):
         name = f"bench/model-{model}"
         result.models.add(base_model=name, model_type="llama", parameter_count=10**9 + model)
         kinds = itertools.product(_MODES, TYPES, enumerate(_LENGTHS))
@@ -47,7 +47,7 @@ def drawn(shapes: int, seed: int = 0, accelerator: str = "") -> Iterator[bytes]:
     while True:
         longest = rng.choice(_LENGTHS)
         yield SelectShapeRequest(
-            base_model=f"bench/model-{rng.randrange(shapes // SHAPES_A_MODEL)}",
+            base_model=f"bench/model-{rng.randrange(shapes // SHAPES_PER_MODEL)}",
             accelerator_type=accelerator or rng.choice(TYPES),
             lora_rank=rng.choice([0, rng.randint(1, 256)]),
             max_seq_len=rng.randint(longest // 2 + 1, longest),

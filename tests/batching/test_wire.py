@@ -66,8 +66,8 @@ def test_the_limit_on_a_response_is_exact_to_the_byte(monkeypatch, budget, ranks
     lengths = random.Random(0).choices(range(1, 400), k=17_000)
     fields = {"sample_lengths": lengths, "token_budget": budget, "data_parallel_size": ranks}
     response = answer(**fields, allow_oversize=True)
-    monkeypatch.setattr(batching, "MOST_MESSAGE_BYTES", response.ByteSize())
+    monkeypatch.setattr(batching, "MAX_MESSAGE_BYTES", response.ByteSize())
     assert answer(**fields, allow_oversize=True) == response
-    monkeypatch.setattr(batching, "MOST_MESSAGE_BYTES", response.ByteSize() - 1)
+    monkeypatch.setattr(batching, "MAX_MESSAGE_BYTES", response.ByteSize() - 1)
     with pytest.raises(InvalidArgument, match="for a message"):
         answer(**fields, allow_oversize=True)

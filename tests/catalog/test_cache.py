@@ -31,7 +31,7 @@ def test_lengths_that_round_up_alike_share_one_query(server, client):
 
 
 def test_a_full_cache_drops_the_filter_that_was_used_longest_ago(server, client, monkeypatch):
-    monkeypatch.setattr(views, "MOST_CACHED_ROWS", 4)
+    monkeypatch.setattr(views, "MAX_CACHED_ROWS", 4)
     apply(client, shape("a"))
     costs = []
     for nodes in (1, 2, 1, 3, 1, 2):

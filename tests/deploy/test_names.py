@@ -18,7 +18,7 @@ from tests.deploy.files import (
 )
 from trainshape.cli.app import build
 from trainshape.server.access import ROLES
-from trainshape.store.aio import MOST_CONNECTIONS
+from trainshape.store.aio import MAX_CONNECTIONS
 from trainshape.telemetry.metrics import Metrics
 
 COMMANDS = build().commands
@@ -115,4 +115,4 @@ def test_the_alerts_pass_their_unit_tests():
 
 
 def test_the_page_gives_a_workers_most_connections():
-    assert f"at most {MOST_CONNECTIONS} database connections" in text(DEPLOYMENT_PAGE)
+    assert f"at most {MAX_CONNECTIONS} database connections" in text(DEPLOYMENT_PAGE)

@@ -75,7 +75,7 @@ def test_deep_nesting_is_refused(write, name, depth):
 
 
 def test_reading_stops_at_the_first_shape_over_the_limit(write, monkeypatch):
-    monkeypatch.setattr(origins, "MOST_SHAPES", 2)
+    monkeypatch.setattr(origins, "MAX_SHAPES", 2)
     rows = [f"{n}{PARTS['ROW']}" for n in range(4)]
     assert len(checked(write("c.csv", "\n".join([PARTS["HEADER"], *rows[:2]]))).catalog.shapes) == 2
     (error,) = errors(write("c.csv", "\n".join([PARTS["HEADER"], *rows])))
@@ -83,7 +83,7 @@ def test_reading_stops_at_the_first_shape_over_the_limit(write, monkeypatch):
 
 
 def test_a_catalog_too_large_for_one_message_is_refused(monkeypatch):
-    monkeypatch.setattr(loading, "MOST_MESSAGE_BYTES", 100)
+    monkeypatch.setattr(loading, "MAX_MESSAGE_BYTES", 100)
     (error,) = errors(EXAMPLE)
     assert error.endswith("bytes; the limit is 100")
 

@@ -13,7 +13,7 @@ from trainshape.server.app import CATALOG, PLANNING, SELECTION
 from trainshape.server.tokens import new_token, read_tokens, token_digest
 
 METHODS = [method for service in (CATALOG, SELECTION, PLANNING) for method in service.methods]
-LEAST_ROLE = {
+MIN_ROLE = {
     "reader": "SelectShape BatchSelectShapes ResolveSlots PlanLaunch PlanUnshard PlanBatches "
     "GetVersion ListVersions ListAccelerators ListModels GetCoverage",
     "operator": "ExplainSelection ListDemand ListEvents WatchCatalog ExportCatalog",
@@ -59,8 +59,8 @@ def status_of(server, method, authorization):
 
 @pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
 def test_every_rpc_has_its_role_and_checks_it_before_the_request(server, method):
-    roles = list(LEAST_ROLE)
-    (least,) = [role for role in roles if method.name in LEAST_ROLE[role].split()]
+    roles = list(MIN_ROLE)
+    (least,) = [role for role in roles if method.name in MIN_ROLE[role].split()]
     for role in roles:
         allowed = roles.index(role) >= roles.index(least)
         status = status_of(server, method, f"bearer {TOKENS[role][0]}")

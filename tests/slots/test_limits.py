@@ -6,7 +6,7 @@ import pytest
 
 from trainshape.domain.errors import InvalidArgument
 from trainshape.slots import resolve_slots
-from trainshape.slots.syntax import most_hosts_in
+from trainshape.slots.syntax import max_hosts_in
 
 HUGE = "9" * 5000  # more digits than int() reads
 
@@ -59,4 +59,4 @@ def test_the_largest_pool_and_no_larger():
 @pytest.mark.parametrize("comment", ["", "#[old]", "#[,]"])
 def test_hosts_are_counted_without_expanding_them_whatever_follows(comment):
     pattern = "r[1-3]n[01-04,07]" + comment
-    assert most_hosts_in(pattern) == len(resolve_slots("r[1-3]n[01-04,07] slots=1").hosts) == 15
+    assert max_hosts_in(pattern) == len(resolve_slots("r[1-3]n[01-04,07] slots=1").hosts) == 15

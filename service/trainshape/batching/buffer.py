@@ -7,7 +7,7 @@ import numpy as np
 from trainshape.batching.lengths import MAX_LENGTH
 
 _GONE = MAX_LENGTH + 1
-_LEAST_SLOTS = 1024
+_MIN_SLOTS = 1024
 
 
 class LengthBuffer:
@@ -107,7 +107,7 @@ class LengthBuffer:
         lengths = leaves[waiting]
         self._tickets = array("q", np.asarray(self._tickets)[waiting].tobytes())
         self._oldest, self._cursor = 0, int(waiting[: self._cursor].sum())
-        self._slots = level = max(_LEAST_SLOTS, 1 << (len(lengths) * 3 // 2).bit_length())
+        self._slots = level = max(_MIN_SLOTS, 1 << (len(lengths) * 3 // 2).bit_length())
         self._tree = array("I", [_GONE]) * (2 * level)
         tree = np.asarray(self._tree)
         tree[0] = 0

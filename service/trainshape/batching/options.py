@@ -82,7 +82,7 @@ class Options:
         )
 
     def budget(self, token_budget: int) -> Budget:
-        full = _count("token_budget", token_budget, least=1)
+        full = _count("token_budget", token_budget, minimum=1)
         initial = self.warmup_initial_tokens or min(DEFAULT_INITIAL_TOKENS, full)
         if initial > full:
             raise invalid_budget(f"warmup_initial_tokens is {initial}, above the budget of {full}")
@@ -93,11 +93,11 @@ def invalid_budget(message: str) -> InvalidArgument:
     return InvalidArgument("INVALID_BUDGET", message)
 
 
-def _count(name: str, value: object, least: int = 0) -> int:
+def _count(name: str, value: object, minimum: int = 0) -> int:
     if not isinstance(value, Integral):
         raise invalid_budget(f"{name} must be an integer, not {type(value).__name__}")
     # A numpy integer would overflow in the planner's arithmetic.
     count = int(value)
-    if count < least:
-        raise invalid_budget(f"{name} is {count}; it must be at least {least}")
+    if count < minimum:
+        raise invalid_budget(f"{name} is {count}; it must be at least {minimum}")
     return count

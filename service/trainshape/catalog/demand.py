@@ -18,14 +18,14 @@ from trainshape.telemetry.metrics import Metrics
 
 WINDOW = 30 * 86_400 * 1_000_000
 """How long a job is remembered after it was last asked for, in microseconds."""
-MOST_JOBS = 100_000
+MAX_JOBS = 100_000
 
 _FLUSH_SECONDS = 1.0
 _WRITE_TIMEOUT_SECONDS = 30
 _SWEEP_INTERVAL = 3600 * 1_000_000
-_MOST_BUFFERED = 20_000
+_MAX_BUFFERED = 20_000
 # Judging a job may take a query, so a search for unmet ones may end its page early.
-_MOST_JUDGED = 5000
+_MAX_JUDGED = 5000
 
 
 class DemandRecorder:
@@ -44,7 +44,7 @@ class DemandRecorder:
 
     def record(self, job: Job, count: int = 1) -> None:
         calls = self._calls
-        if (known := calls.get(job)) or len(calls) < _MOST_BUFFERED:
+        if (known := calls.get(job)) or len(calls) < _MAX_BUFFERED:
             calls[job] = (known or 0) + count
         else:
             self._metrics.demand_dropped.inc(count)
@@ -78,7 +78,7 @@ class DemandRecorder:
         calls, self._calls = self._calls, {}
         now = self._clock()
         try:
-            await self._run(lambda session: stored.record_demand(session, calls, now, MOST_JOBS))
+            await self._run(lambda session: stored.record_demand(session, calls, now, MAX_JOBS))
         except Unavailable:
             for job, count in calls.items():
                 self.record(job, count)
@@ -102,7 +102,7 @@ def list_demand(
 ) -> Page[tuple[Demand, bool]]:
     """Jobs with whether today's catalog meets them, most frequent first."""
     pager = Pager(page, "demand", unmet_only)
-    limit = _MOST_JUDGED if unmet_only else pager.size
+    limit = _MAX_JUDGED if unmet_only else pager.size
     found = stored.list_demand(reader.session, now - WINDOW, pager.after, limit + 1)
     replay = Replay(reader)
     listed: list[tuple[Demand, bool]] = []

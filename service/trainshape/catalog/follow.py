@@ -15,7 +15,7 @@ from trainshape.telemetry.logs import Logger
 from trainshape.telemetry.metrics import Metrics
 
 _POLL_SECONDS = 0.2
-_EVENTS_A_MESSAGE = 1000
+_EVENTS_PER_MESSAGE = 1000
 _READ_TIMEOUT_SECONDS = 30
 
 
@@ -97,5 +97,5 @@ class Follower:
 
 def _read_revision(session: Session, revision: int) -> Revision:
     reader = Reader(session, revision)
-    events = reader.events(revision, -1, _EVENTS_A_MESSAGE)
+    events = reader.events(revision, -1, _EVENTS_PER_MESSAGE)
     return Revision(revision, events, reader.event_count(revision))

@@ -12,7 +12,7 @@ from trainshape.domain.errors import InvalidArgument
 _Item = TypeVar("_Item")
 
 _DEFAULT_SIZE = 200
-_LARGEST_SIZE = 1000
+_MAX_SIZE = 1000
 _SEAL_BYTES = 12
 
 
@@ -34,7 +34,7 @@ class Pager:
             raise InvalidArgument(
                 "INVALID_REQUEST", f"page_size must not be negative, not {request.size}"
             )
-        self.size = min(request.size or _DEFAULT_SIZE, _LARGEST_SIZE)
+        self.size = min(request.size or _DEFAULT_SIZE, _MAX_SIZE)
         self._query = orjson.dumps(query)
         self.after: list[Any] = self._open(request.token) if request.token else []
         """The key of the last item of the page before; empty on the first page."""

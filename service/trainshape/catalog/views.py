@@ -18,9 +18,9 @@ from trainshape.telemetry.metrics import Metrics
 
 _Key: TypeAlias = tuple[Callable[[int, Criteria], Query], Criteria]
 
-MOST_CACHED_ROWS = 40_000
+MAX_CACHED_ROWS = 40_000
 """About 80 MB. Each filter counts as one row more than it has, for its key."""
-_MOST_PREPARED_JOBS = 2048
+_MAX_PREPARED_JOBS = 2048
 _LOOKUP_TIMEOUT_SECONDS = 10
 
 
@@ -53,7 +53,7 @@ class View:
             lookup = await self.lookup()
             reference = lookup.reference
             criteria = criteria_of(canonical_job(job, reference.accelerators), reference)
-            if len(self._prepared) >= _MOST_PREPARED_JOBS:
+            if len(self._prepared) >= _MAX_PREPARED_JOBS:
                 self._prepared.clear()
             key = (candidates.fitting_versions, lookup.shared_filter(criteria))
             prepared = self._prepared[job] = criteria, key
@@ -82,7 +82,7 @@ class View:
         query, criteria = key
         self._cached[key] = versions = await self._database.versions(query(self.revision, criteria))
         self._cached_rows += len(versions) + 1
-        while self._cached_rows > MOST_CACHED_ROWS and len(self._cached) > 1:
+        while self._cached_rows > MAX_CACHED_ROWS and len(self._cached) > 1:
             self._cached_rows -= len(self._cached.popitem(last=False)[1]) + 1
         return versions
 

@@ -14,7 +14,7 @@ from trainshape.domain.errors import InvalidArgument
 if TYPE_CHECKING:
     from trainshape.batching import BatchPlan
 
-_MOST_TOKENS = 2**31 - 1  # the response's fields are int32
+_MAX_TOKENS = 2**31 - 1  # the response's fields are int32
 _BANDS = 10
 _BAR_WIDTH = 30
 
@@ -35,7 +35,7 @@ def batches(
         ),
     ],
     token_budget: Annotated[
-        int, typer.Option(min=1, max=_MOST_TOKENS, help="The tokens that a batch may hold.")
+        int, typer.Option(min=1, max=_MAX_TOKENS, help="The tokens that a batch may hold.")
     ],
     strategy: Annotated[
         _Strategy,

@@ -7,7 +7,7 @@ import typer
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from trainshape.cli import describe
-from trainshape.cli.options import MOST_INT64, Connection, number_option
+from trainshape.cli.options import MAX_INT64, Connection, number_option
 from trainshape.cli.output import JsonFlag, print_columns, print_json, progress
 from trainshape.domain import names
 from trainshape.domain.errors import plain
@@ -85,7 +85,7 @@ def show(
 def events(
     connection: Connection,
     after_revision: Annotated[
-        int, number_option(most=MOST_INT64, help="Start past this revision.")
+        int, number_option(maximum=MAX_INT64, help="Start past this revision.")
     ] = 0,
     follow: Annotated[
         bool, typer.Option("--follow", help="Keep printing; with --json, a revision a line.")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from trainshape.cli.files import CatalogPaths, CsvAccount, print_warnings
-from trainshape.cli.options import MOST_INT64, Connection, number_option
+from trainshape.cli.options import MAX_INT64, Connection, number_option
 from trainshape.cli.output import JsonFlag, counted, print_json, progress
 from trainshape.cli.plan_view import print_changes, print_impact
 from trainshape.data import builtin_accelerators
@@ -36,7 +36,7 @@ class Write:
     ] = False
     expected_revision: Annotated[
         int | None,
-        number_option(most=MOST_INT64, help="Refuse unless the catalog is at this revision."),
+        number_option(maximum=MAX_INT64, help="Refuse unless the catalog is at this revision."),
     ] = None
     as_json: JsonFlag = False
 

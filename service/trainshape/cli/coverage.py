@@ -87,7 +87,7 @@ def _heading(accelerator_type: str) -> list[str]:
 def _cell(length: int | None) -> Text:
     if length is None:
         return Text(".", "dim")
-    return Text(_tokens(length), next(style for least, style in _STYLES if length >= least))
+    return Text(_tokens(length), next(style for minimum, style in _STYLES if length >= minimum))
 
 
 def _tokens(length: int) -> str:

@@ -16,17 +16,17 @@ from trainshape.v1.selection_pb2 import SelectShapeRequest
 if TYPE_CHECKING:
     from trainshape.client import Client
 
-MOST_INT32 = 2**31 - 1
-MOST_INT64 = 2**63 - 1
-_MOST_SECONDS = 10**7
+MAX_INT32 = 2**31 - 1
+MAX_INT64 = 2**63 - 1
+_MAX_SECONDS = 10**7
 
 
-def number_option(*flags: str, most: float = MOST_INT32, **details: Any) -> Any:
+def number_option(*flags: str, maximum: float = MAX_INT32, **details: Any) -> Any:
     """An option for a number from 0 to `most`. typer's own bounds would crowd the help."""
 
     def check(value: float | None) -> float | None:
-        if value is not None and not 0 <= value <= most:
-            raise typer.BadParameter(f"{value} is not from 0 to {most}")
+        if value is not None and not 0 <= value <= maximum:
+            raise typer.BadParameter(f"{value} is not from 0 to {maximum}")
         return value
 
     return typer.Option(*flags, callback=check, **{"metavar": "N", **details})
@@ -57,7 +57,7 @@ def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _seconds(panel: str, text: str) -> Any:
-    return number_option(most=_MOST_SECONDS, metavar="SECONDS", rich_help_panel=panel, help=text)
+    return number_option(maximum=_MAX_SECONDS, metavar="SECONDS", rich_help_panel=panel, help=text)
 
 
 def _connection(*flags: str, **details: Any) -> Any:
@@ -129,7 +129,7 @@ class JobOptions:
     derived_from: Annotated[str, _fact(help="The model that it is a fine-tune of.")] = ""
     model_type: Annotated[str, _fact(help="Its architecture, such as llama.")] = ""
     parameter_count: Annotated[
-        int, _fact(number_option, most=MOST_INT64, help="Its parameters.")
+        int, _fact(number_option, maximum=MAX_INT64, help="Its parameters.")
     ] = 0
     attention_heads: Annotated[int, _fact(number_option, help="Its attention heads.")] = 0
 

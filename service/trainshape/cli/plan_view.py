@@ -8,7 +8,7 @@ from trainshape.cli.output import console, counted
 from trainshape.domain.errors import plain
 from trainshape.v1 import catalog_pb2 as pb
 
-_MOST_LISTED = 200
+_MAX_LISTED = 200
 _MARKS = {"added": ("+", "green"), "changed": ("~", "yellow"), "revoked": ("-", "red")}
 
 
@@ -24,15 +24,15 @@ def print_changes(changes: Sequence[pb.Change]) -> None:
     for own in entries:
         kind = _kind(own)
         totals[kind] += 1
-        if totals[kind] > _MOST_LISTED:
+        if totals[kind] > _MAX_LISTED:
             continue
         mark, style = _MARKS[kind]
         screen.print(plain(f"{mark} {own[0].name}{_story(own)}"), style=style, soft_wrap=True)
         for field in dict.fromkeys(_field(each) for change in own for each in change.fields):
             screen.print(f"    {plain(field)}", soft_wrap=True)
     for kind, total in totals.items():
-        if total > _MOST_LISTED:
-            print(f"and {total - _MOST_LISTED:,} more {kind}; --json lists all")
+        if total > _MAX_LISTED:
+            print(f"and {total - _MAX_LISTED:,} more {kind}; --json lists all")
     if changes:
         print("\n" + ", ".join(f"{totals[kind]:,} {kind}" for kind in _MARKS) + ".")
 
@@ -51,12 +51,12 @@ def print_impact(impact: pb.Impact) -> None:
             continue
         calls = counted(sum(entry.count for entry in entries), "call")
         screen.print(f"\n{counted(len(entries), 'request')} {verb} ({calls}):", style=style)
-        for entry in entries[:_MOST_LISTED]:
+        for entry in entries[:_MAX_LISTED]:
             print(plain(f"  {entry.count:,} x {describe_request(entry.request)}"))
             print(f"      now:  {entry.before or 'nothing'}")
             print(f"      then: {entry.after or 'nothing'}")
-        if len(entries) > _MOST_LISTED:
-            print(f"  and {len(entries) - _MOST_LISTED:,} more; --json lists all")
+        if len(entries) > _MAX_LISTED:
+            print(f"  and {len(entries) - _MAX_LISTED:,} more; --json lists all")
 
 
 def _kind(own: Sequence[pb.Change]) -> str:

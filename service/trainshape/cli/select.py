@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from trainshape.cli import describe
-from trainshape.cli.options import MOST_INT64, Connection, JobOptions, number_option
+from trainshape.cli.options import MAX_INT64, Connection, JobOptions, number_option
 from trainshape.cli.output import JsonFlag, counted, print_columns, print_json
 from trainshape.domain.errors import plain
 from trainshape.v1.selection_pb2 import (
@@ -43,7 +43,7 @@ def explain(
     connection: Connection,
     revision: Annotated[
         int | None,
-        number_option(most=MOST_INT64, help="Ask what the catalog answered then."),
+        number_option(maximum=MAX_INT64, help="Ask what the catalog answered then."),
     ] = None,
     show_all: Annotated[
         bool, typer.Option("--all", help="List every version, not only the nearest.")
@@ -77,11 +77,11 @@ def _print_hints(explanation: ExplainSelectionResponse) -> None:
         print("No single change to the request would help.")
 
 
-def _print_candidates(explanation: ExplainSelectionResponse, most: int | None) -> None:
+def _print_candidates(explanation: ExplainSelectionResponse, maximum: int | None) -> None:
     if not explanation.candidates:
         print("The catalog has no version for this model. Names are compared exactly.")
         return
-    shown = explanation.candidates[:most]
+    shown = explanation.candidates[:maximum]
     rows: list[tuple[str, ...]] = [("FAILS", *describe.SNAPSHOT_HEADERS, "VERSION")]
     for candidate in shown:
         version = candidate.version
@@ -93,4 +93,4 @@ def _print_candidates(explanation: ExplainSelectionResponse, most: int | None) -
     print()
     print_columns(rows)
     if hidden := explanation.candidate_count - len(shown):
-        print(f"and {counted(hidden, 'more version')}" + ("; --all lists them" if most else ""))
+        print(f"and {counted(hidden, 'more version')}" + ("; --all lists them" if maximum else ""))

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
-from trainshape.cli.options import MOST_INT32
+from trainshape.cli.options import MAX_INT32
 from trainshape.cli.output import JsonFlag, counted, print_columns, print_json
 from trainshape.domain.errors import InvalidArgument, plain, quote
 from trainshape.v1.slots_pb2 import ResolveSlotsRequest
-from trainshape.wire.limits import MOST_MESSAGE_BYTES
+from trainshape.wire.limits import MAX_MESSAGE_BYTES
 from trainshape.wire.slots import resolve_slots
 
 _POOL_HOST = re.compile(r"(.*):([0-9]{1,9})")
@@ -25,7 +25,7 @@ def _hosts(*flags: str, **details: Any) -> Any:
 
 
 def _first(*flags: str, **details: Any) -> Any:
-    return _hosts(*flags, min=0, max=MOST_INT32, metavar="N", **details)
+    return _hosts(*flags, min=0, max=MAX_INT32, metavar="N", **details)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,12 +94,12 @@ def slots(hosts: SlotOptions, as_json: JsonFlag = False) -> None:
 def _read_hostfile(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MOST_MESSAGE_BYTES + 1)
+            text = file.read(MAX_MESSAGE_BYTES + 1)
     except UnicodeDecodeError:
         message = f"{plain(path)} is not UTF-8 text; save it as UTF-8"
         raise InvalidArgument("INVALID_HOSTFILE", message) from None
-    if len(text) > MOST_MESSAGE_BYTES:
-        message = f"{plain(path)} is over the limit of {MOST_MESSAGE_BYTES // 2**20} MiB"
+    if len(text) > MAX_MESSAGE_BYTES:
+        message = f"{plain(path)} is over the limit of {MAX_MESSAGE_BYTES // 2**20} MiB"
         raise InvalidArgument("LIMIT_EXCEEDED", message)
     if not text:
         raise InvalidArgument("INVALID_POOL", f"{plain(path)} is empty")

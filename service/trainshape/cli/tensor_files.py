@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from trainshape.domain.errors import InvalidArgument, quote
 
 _DEFAULT_NAME = "tensor"
-_MOST_NAMES_SHOWN = 5
+_MAX_NAMES_SHOWN = 5
 # safetensors writes these from numpy, but can't read them back into it.
 _FLOAT8 = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
@@ -107,9 +107,9 @@ def _choose(names: Sequence[str], wanted: str | None, path: Path) -> str:
         return names[0]
     if wanted is not None and wanted in names:
         return wanted
-    shown = ", ".join(map(quote, names[:_MOST_NAMES_SHOWN])) or "nothing"
-    if len(names) > _MOST_NAMES_SHOWN:
-        shown += f" and {len(names) - _MOST_NAMES_SHOWN:,} more"
+    shown = ", ".join(map(quote, names[:_MAX_NAMES_SHOWN])) or "nothing"
+    if len(names) > _MAX_NAMES_SHOWN:
+        shown += f" and {len(names) - _MAX_NAMES_SHOWN:,} more"
     problem = "choose a tensor with --tensor" if wanted is None else f"no tensor {quote(wanted)}"
     raise _bad_file(path, f"{problem}; it holds {shown}")
 

@@ -6,29 +6,29 @@ from rich.tree import Tree
 
 from trainshape.unshard import Op, Plan, Step
 
-_MOST_RANKS_IN_FULL = 256
-_MOST_INPUTS_SHOWN = 8
-_MOST_NUMBERS_SHOWN = 8
+_MAX_RANKS_IN_FULL = 256
+_MAX_INPUTS_SHOWN = 8
+_MAX_NUMBERS_SHOWN = 8
 
 
 def plan_tree(plan: Plan, rank_count: int) -> Tree:
     """A large plan shows only the first inputs of each group."""
-    most = rank_count if rank_count <= _MOST_RANKS_IN_FULL else _MOST_INPUTS_SHOWN
-    return _tree(plan.steps, 0, "", most)
+    maximum = rank_count if rank_count <= _MAX_RANKS_IN_FULL else _MAX_INPUTS_SHOWN
+    return _tree(plan.steps, 0, "", maximum)
 
 
-def _tree(steps: Sequence[Step], index: int, place: str, most: int) -> Tree:
+def _tree(steps: Sequence[Step], index: int, place: str, maximum: int) -> Tree:
     """Tensor `index` of those that `steps` leave."""
     if not steps:
         return Tree(f"{place}rank {index}")
     step = steps[-1]
     tree = Tree(place + _label(step))
     inputs = step.groups[index]
-    for position, source in enumerate(inputs[:most]):
+    for position, source in enumerate(inputs[:maximum]):
         label = f"{step.axis}={position}: " if step.axis else ""
-        tree.children.append(_tree(steps[:-1], source, label, most))
-    if len(inputs) > most:
-        tree.add(f"{len(inputs) - most:,} more (--json lists all)")
+        tree.children.append(_tree(steps[:-1], source, label, maximum))
+    if len(inputs) > maximum:
+        tree.add(f"{len(inputs) - maximum:,} more (--json lists all)")
     return tree
 
 
@@ -46,6 +46,6 @@ def _label(step: Step) -> str:
 
 
 def _numbers(numbers: Sequence[int], separator: str) -> str:
-    shown = separator.join(map(str, numbers[:_MOST_NUMBERS_SHOWN]))
-    hidden = len(numbers) - _MOST_NUMBERS_SHOWN
+    shown = separator.join(map(str, numbers[:_MAX_NUMBERS_SHOWN]))
+    hidden = len(numbers) - _MAX_NUMBERS_SHOWN
     return f"{shown} and {hidden:,} more" if hidden > 0 else shown

@@ -6,7 +6,7 @@ import grpc
 
 from trainshape.client.channel import DEFAULT_TARGET, OPTIONS, Tls, header, typed_error
 from trainshape.client.check import AnswerCheck
-from trainshape.client.retries import Attempts, is_passing, pause
+from trainshape.client.retries import Attempts, is_transient, pause
 from trainshape.client.rpcs import Rpc, Rpcs
 from trainshape.domain.errors import TrainshapeError
 
@@ -61,6 +61,6 @@ class BaseClient(Rpcs):
     def _pause_before_resuming(self, failure: grpc.RpcError, failures: int) -> float:
         """A watch outlasts any outage. Any other error is raised."""
         error = self._error(failure)
-        if self._closed or not is_passing(error):
+        if self._closed or not is_transient(error):
             raise error from None
         return pause(failures)

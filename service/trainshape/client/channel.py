@@ -7,14 +7,14 @@ from typing import Any
 import grpc
 
 from trainshape.domain.errors import InvalidArgument, TrainshapeError, Unavailable
-from trainshape.wire.limits import MOST_MESSAGE_BYTES
+from trainshape.wire.limits import MAX_MESSAGE_BYTES
 from trainshape.wire.status import DETAILS_KEY, read_status
 
 DEFAULT_TARGET = "127.0.0.1:50051"
 
 OPTIONS = [
-    ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES),
-    ("grpc.max_send_message_length", MOST_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     # With a name that resolves to several replicas, use them all.
     ("grpc.lb_policy_name", "round_robin"),
     # gRPC's own backoff grows to two minutes, which a restart of a few seconds doesn't deserve.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from trainshape.client.retries import is_passing
+from trainshape.client.retries import is_transient
 from trainshape.data import builtin_accelerators
 from trainshape.domain.accelerators import AcceleratorDirectory
 from trainshape.domain.errors import ConstraintViolated, DeadlineExceeded, TrainshapeError
@@ -37,7 +37,7 @@ class AnswerCheck:
         try:
             yield
         except TrainshapeError as error:
-            if is_passing(error) or isinstance(error, DeadlineExceeded):
+            if is_transient(error) or isinstance(error, DeadlineExceeded):
                 raise
 
     def learn(self, accelerators: Iterable[resources.Accelerator]) -> None:

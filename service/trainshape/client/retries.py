@@ -8,16 +8,16 @@ from typing import Any
 from trainshape.domain.errors import TrainshapeError, Unavailable
 
 _FIRST_PAUSE_SECONDS = 0.1
-_LONGEST_PAUSE_SECONDS = 2.0
+_MAX_PAUSE_SECONDS = 2.0
 
 
 def pause(failures: int) -> float:
     """Seconds to wait after this many failures in a row. Jitter keeps clients apart."""
-    longest = min(_FIRST_PAUSE_SECONDS * 2.0 ** min(failures - 1, 8), _LONGEST_PAUSE_SECONDS)
+    longest = min(_FIRST_PAUSE_SECONDS * 2.0 ** min(failures - 1, 8), _MAX_PAUSE_SECONDS)
     return random.uniform(longest / 2, longest)
 
 
-def is_passing(error: TrainshapeError) -> bool:
+def is_transient(error: TrainshapeError) -> bool:
     return isinstance(error, Unavailable) or error.reason == "OVERLOADED"
 
 
@@ -45,6 +45,10 @@ class Attempts:
         """Seconds to wait before the next attempt. Raises `error` if there is to be none."""
         self._failures += 1
         seconds = pause(self._failures)
-        if not is_passing(error) or self._failures > self._retries or seconds >= self.seconds_left:
+        if (
+            not is_transient(error)
+            or self._failures > self._retries
+            or seconds >= self.seconds_left
+        ):
             raise error from None
         return seconds

@@ -14,7 +14,7 @@ from trainshape.domain.snapshots import (
     snapshot_violations,
 )
 
-MOST_SHAPES = 100_000
+MAX_SHAPES = 100_000
 
 
 class CatalogShape(NamedTuple):

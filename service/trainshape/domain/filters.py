@@ -15,8 +15,8 @@ from trainshape.domain.errors import InvalidArgument, quote
 from trainshape.domain.snapshots import EvidenceKind, TrainerMode
 from trainshape.domain.versions import State
 
-MOST_CHARACTERS = 4096
-MOST_LEVELS = 32
+MAX_CHARACTERS = 4096
+MAX_LEVELS = 32
 
 Value: TypeAlias = str | int | float | bool
 
@@ -133,8 +133,8 @@ FIELDS = {
 
 def parse_filter(text: str, accelerators: AcceleratorDirectory) -> Filter | None:
     """The filter's tree, or None for a blank one. Errors give a position, counted from 0."""
-    if len(text) > MOST_CHARACTERS:
-        raise _invalid(MOST_CHARACTERS, f"the limit is {MOST_CHARACTERS:,} characters")
+    if len(text) > MAX_CHARACTERS:
+        raise _invalid(MAX_CHARACTERS, f"the limit is {MAX_CHARACTERS:,} characters")
     if "\0" in text:
         raise _invalid(text.index("\0"), "NUL is not allowed")
     if not text.strip():
@@ -166,8 +166,8 @@ def _read(
     if tree.data != "expression":
         level += 1
         negated ^= tree.data == "negation"
-        if level > MOST_LEVELS:
-            raise _invalid(tokens[0].start_pos, f"the limit is {MOST_LEVELS} levels")
+        if level > MAX_LEVELS:
+            raise _invalid(tokens[0].start_pos, f"the limit is {MAX_LEVELS} levels")
     for token in tokens:
         if token != tokens[0]:
             raise _invalid(token.start_pos, "AND is mixed with OR; add parentheses")

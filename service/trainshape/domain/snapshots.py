@@ -11,7 +11,7 @@ from trainshape.domain.errors import Violation, quote
 from trainshape.domain.models import Model
 
 # Ranks are int32.
-_MOST_ACCELERATORS = 2**31 - 1
+_MAX_ACCELERATORS = 2**31 - 1
 
 
 class TrainerMode(StrEnum):
@@ -111,8 +111,8 @@ def _sharding_problems(snapshot: Snapshot, model: Model | None) -> Iterator[tupl
     tp, pp, cp, ep = (degree or 1 for degree in snapshot.trainer_sharding_scheme[:4])
     total = snapshot.total_accelerators
     field = "trainer_sharding_scheme"
-    if total > _MOST_ACCELERATORS:
-        yield "node_count", f"{total} accelerators in all; the limit is {_MOST_ACCELERATORS}"
+    if total > _MAX_ACCELERATORS:
+        yield "node_count", f"{total} accelerators in all; the limit is {_MAX_ACCELERATORS}"
     if total % (tp * pp * cp):
         yield field, f"tp*pp*cp = {tp}*{pp}*{cp} does not divide the {total} accelerators"
     if ep > 1 and total % (ep * pp):

@@ -10,7 +10,7 @@ from trainshape.slots import ResolvedSlots
 
 _DEFAULT_PORT = 29_500
 # Linux's MAX_ARG_STRLEN, less the closing NUL.
-_LONGEST_ARGUMENT = 131_071
+_MAX_ARGUMENT = 131_071
 # The launcher starts Python itself, and would look for a script of this name.
 _NOT_A_SCRIPT = re.compile(r"-.*|python[0-9.]*|torchrun|deepspeed")
 _UNSAFE = re.compile(r"[\0\r\n]")
@@ -72,11 +72,11 @@ def launcher_argv(script: Script, used: ResolvedSlots) -> Callable[[int], list[s
         ]
 
     world_info = f"--world_info={used.world_info}"
-    if len(world_info) > _LONGEST_ARGUMENT:
+    if len(world_info) > _MAX_ARGUMENT:
         raise InvalidArgument(
             "LIMIT_EXCEEDED",
             f"DeepSpeed's --world_info would take {len(world_info):,} bytes, and Linux starts no "
-            f"program with an argument over {_LONGEST_ARGUMENT:,}; use TORCHRUN",
+            f"program with an argument over {_MAX_ARGUMENT:,}; use TORCHRUN",
         )
     return lambda node_rank: [
         *("python", "-u", "-m", "deepspeed.launcher.launch"),

@@ -12,8 +12,8 @@ from trainshape.launch.fit import take
 from trainshape.launch.mesh import Axis, mesh_axes
 from trainshape.slots import ResolvedSlots
 
-_MOST_RANKS = 131_072
-_MOST_COMMAND_MIB = 64
+_MAX_RANKS = 131_072
+_MAX_COMMAND_MIB = 64
 
 
 class Node(NamedTuple):
@@ -54,11 +54,11 @@ def plan_launch(
 ) -> LaunchPlan:
     """Lay a shape out on the first of `slots` that fit it, and write each node's command."""
     axes = mesh_axes(snapshot)
-    if snapshot.total_accelerators > _MOST_RANKS:
+    if snapshot.total_accelerators > _MAX_RANKS:
         raise InvalidArgument(
             "LIMIT_EXCEEDED",
             f"{version_name} has {snapshot.total_accelerators:,} ranks; "
-            f"the limit for a launch is {_MOST_RANKS:,}",
+            f"the limit for a launch is {_MAX_RANKS:,}",
         )
     used = take(snapshot, slots)
     shared_env = {"TRAINSHAPE_VERSION": version_name} | {
@@ -88,14 +88,14 @@ def _check_size(shell: str, node_count: int, launcher: Launcher) -> None:
     """Refuse, from its first node, a plan whose commands would take gigabytes."""
     # A node holds its command twice: as `env` and `argv`, and as `shell`.
     mebibytes = 2 * len(shell.encode(errors="replace")) * node_count / 2**20
-    if mebibytes > _MOST_COMMAND_MIB:
+    if mebibytes > _MAX_COMMAND_MIB:
         advice = "shorten the command"
         if launcher == Launcher.DEEPSPEED:
             advice = "DeepSpeed's lists every host on every node, so use TORCHRUN"
         raise InvalidArgument(
             "LIMIT_EXCEEDED",
             f"the commands of {node_count:,} nodes would take {mebibytes:,.0f} MiB, over the "
-            f"limit of {_MOST_COMMAND_MIB} MiB; {advice}",
+            f"limit of {_MAX_COMMAND_MIB} MiB; {advice}",
         )
 
 

@@ -13,7 +13,7 @@ from trainshape.manifest.problems import Unreadable
 _DELIMITERS = ",;\t|"
 _LINE = re.compile(r".*\n|.+")
 _WORD_BREAK = re.compile(r"[\s_-]+|(?<=[a-z])(?=[A-Z])")
-_MOST_TITLE_LINES = 50
+_MAX_TITLE_LINES = 50
 _GROUP_MARKS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _CONVENTIONS = {
     point: re.compile(
@@ -37,7 +37,7 @@ def column_key(heading: str) -> str:
 
 def find_header(text: str, columns: frozenset[str]) -> tuple[int, str]:
     """The header's line and delimiter. It is the first line that names two of `columns`."""
-    for number, line in enumerate(itertools.islice(_lines(text), _MOST_TITLE_LINES), start=1):
+    for number, line in enumerate(itertools.islice(_lines(text), _MAX_TITLE_LINES), start=1):
         for delimiter in _DELIMITERS:
             headings = {column_key(cell.strip().strip('"')) for cell in line.split(delimiter)}
             if len(headings & columns) >= 2:

@@ -6,7 +6,7 @@ from collections import Counter
 
 from trainshape.manifest.fireworks import VERSIONS_KEYS, Listing
 from trainshape.manifest.messages import EntryReader, expected
-from trainshape.manifest.origins import Draft
+from trainshape.manifest.origins import CatalogBuilder
 from trainshape.manifest.problems import advice
 from trainshape.manifest.trees import Node
 from trainshape.v1 import resources_pb2 as pb
@@ -23,10 +23,10 @@ _BESIDE_A_CATALOG = frozenset({"$schema", "revision"})
 class DocumentReader:
     """Listens to the parser of one file."""
 
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
+    def __init__(self, builder: CatalogBuilder) -> None:
+        self._builder = builder
         self._counts: Counter[str] = Counter()
-        self._listing = Listing(draft)
+        self._listing = Listing(builder)
         self.states_anything = False
 
     def entry(self, path: tuple[str, ...], node: Node) -> bool:
@@ -38,7 +38,7 @@ class DocumentReader:
             return True
         label = f"{collection}[{self._counts[collection]}]"
         self._counts[collection] += 1
-        reader = EntryReader(self._draft, functools.partial(operator.add, label))
+        reader = EntryReader(self._builder, functools.partial(operator.add, label))
         reader.add(collection, reader.message(node, "", _ENTRY_TYPES[collection]), node.line)
         return True
 
@@ -47,12 +47,12 @@ class DocumentReader:
             self._read_top(root, ())
         if isinstance(root.value, dict) and not root.value.keys().isdisjoint(VERSIONS_KEYS):
             self._listing.finish(root.value, root.line)
-            self._listing = Listing(self._draft)
+            self._listing = Listing(self._builder)
         self._counts.clear()
 
     def error(self, line: int, field: str, description: str) -> None:
         self.states_anything = True
-        self._draft.error(line, field, description)
+        self._builder.error(line, field, description)
 
     def _read_top(self, top: Node, path: tuple[str, ...]) -> None:
         if not isinstance(top.value, dict):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from trainshape.domain.errors import quote
 from trainshape.manifest.messages import EntryReader, expected
-from trainshape.manifest.origins import Draft
+from trainshape.manifest.origins import CatalogBuilder
 from trainshape.manifest.scalars import read_count, read_flag
 from trainshape.manifest.trees import Node
 from trainshape.v1 import resources_pb2 as pb
@@ -27,15 +27,15 @@ _UNSET = re.compile(r"|0|false|[A-Z_]+_UNSPECIFIED")
 class Listing:
     """Takes the latest validated version of each shape."""
 
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
+    def __init__(self, builder: CatalogBuilder) -> None:
+        self._builder = builder
         self._count = 0
         self._first_lines: dict[str, int] = {}
         self._taken: set[str] = set()
         self._dropped_keys: set[str] = set()
 
     def read_version(self, node: Node) -> None:
-        reader = EntryReader(self._draft, functools.partial(_spell, self._count))
+        reader = EntryReader(self._builder, functools.partial(_spell, self._count))
         self._count += 1
         if not isinstance(node.value, dict):
             reader.refuse(node, "", expected("a mapping", node))
@@ -68,19 +68,19 @@ class Listing:
         keys = _by_json_name(root)
         way_out = "put the versions of every page in one list, and remove this key"
         token, size = keys.get("nextPageToken"), keys.get("totalSize", Node("0", line))
-        total = EntryReader(self._draft, str).scalar(size, "totalSize", read_count)
+        total = EntryReader(self._builder, str).scalar(size, "totalSize", read_count)
         if token and token.value:
-            self._draft.error(token.line, "nextPageToken", f"more pages follow; {way_out}")
+            self._builder.error(token.line, "nextPageToken", f"more pages follow; {way_out}")
         elif total and total > self._count:
             cause = f"is {total}, but the list holds {self._count}"
-            self._draft.error(size.line, "totalSize", f"{cause}; {way_out}")
+            self._builder.error(size.line, "totalSize", f"{cause}; {way_out}")
         if not self._taken:
-            self._draft.error(line, VERSIONS_KEYS[0], "no version has latestValidated: true")
+            self._builder.error(line, VERSIONS_KEYS[0], "no version has latestValidated: true")
             return
         for shape, first_line in self._first_lines.items():
             if shape not in self._taken:
                 cause = "none of its versions has latestValidated: true"
-                self._draft.warn(first_line, "", f"{quote(shape)} is left out: {cause}")
+                self._builder.warn(first_line, "", f"{quote(shape)} is left out: {cause}")
 
     def _snapshot(self, node: Node, reader: EntryReader) -> Node:
         node = self._only(_SNAPSHOT_KEYS, node)
@@ -106,7 +106,7 @@ class Listing:
                 kept[key if name in kept else name] = child
             elif not (name in _DESCRIPTIVE_KEYS or name in self._dropped_keys or _is_unset(child)):
                 self._dropped_keys.add(name)
-                self._draft.warn(child.line, key, "is left out: a snapshot has no such field")
+                self._builder.warn(child.line, key, "is left out: a snapshot has no such field")
         return Node(kept, node.line)
 
 

@@ -8,16 +8,16 @@ from trainshape.domain import names
 from trainshape.domain.catalogs import Reference, check_catalog
 from trainshape.domain.errors import InvalidArgument, Violation
 from trainshape.manifest.documents import DocumentReader
-from trainshape.manifest.origins import Draft
+from trainshape.manifest.origins import CatalogBuilder
 from trainshape.manifest.problems import InvalidFiles, Problem, Unreadable
 from trainshape.manifest.starter import STARTER_ACCOUNT
 from trainshape.manifest.table import read_table
 from trainshape.manifest.trees import parse_json, parse_yaml
-from trainshape.wire.limits import MOST_MESSAGE_BYTES, limit_violations
+from trainshape.wire.limits import MAX_MESSAGE_BYTES, limit_violations
 from trainshape.wire.resources import read_catalog
 
 # Indented JSON takes up to four times the room of the message.
-_MOST_FILE_CHARACTERS = 4 * MOST_MESSAGE_BYTES
+_MAX_FILE_CHARACTERS = 4 * MAX_MESSAGE_BYTES
 _TABLES = (".csv", ".tsv")
 _SUFFIXES = (".yaml", ".yml", ".json", *_TABLES)
 _COMPANIONS = (".md", ".schema.json")
@@ -26,20 +26,20 @@ _COMPANIONS = (".md", ".schema.json")
 class Manifest:
     """A catalog, and where in its files each part was written."""
 
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-        self.catalog = draft.catalog
-        self.files = draft.files
-        self.warnings = draft.warnings
+    def __init__(self, builder: CatalogBuilder) -> None:
+        self._builder = builder
+        self.catalog = builder.catalog
+        self.files = builder.files
+        self.warnings = builder.warnings
 
     def locate(self, violation: Violation) -> Problem:
         """The file, line and field of a violation at a path such as `catalog.shapes[3].name`."""
-        return self._draft.place(violation)
+        return self._builder.place(violation)
 
     def check(self, known: Reference) -> list[Problem]:
         """Everything for which a server with `known` accelerators and models would refuse it."""
-        if (size := self.catalog.ByteSize()) > MOST_MESSAGE_BYTES:
-            limit = f"the catalog takes {size:,} bytes; the limit is {MOST_MESSAGE_BYTES:,}"
+        if (size := self.catalog.ByteSize()) > MAX_MESSAGE_BYTES:
+            limit = f"the catalog takes {size:,} bytes; the limit is {MAX_MESSAGE_BYTES:,}"
             return [Problem("", 0, "", limit, "LIMIT_EXCEEDED")]
         violations = [
             *limit_violations(self.catalog, "catalog."),
@@ -51,7 +51,7 @@ class Manifest:
                 each._replace(description=each.description + first_places.get(each.field, ""))
             )
             for each in violations
-            if not self._draft.is_echo(each)
+            if not self._builder.is_echo(each)
         ]
 
     def _first_places(self, violations: list[Violation]) -> dict[str, str]:
@@ -81,37 +81,41 @@ def load(
     `Manifest.check` finds, so that a misspelt key doesn't hide a broken rule.
     """
     names.check_account(account, "account")
-    draft = Draft()
-    for file in _distinct_files([Path(path) for path in paths], draft):
-        draft.files.append(str(file))
+    builder = CatalogBuilder()
+    for file in _distinct_files([Path(path) for path in paths], builder):
+        builder.files.append(str(file))
         try:
-            _read_file(file, account, draft)
+            _read_file(file, account, builder)
         except Unreadable as error:
-            draft.errors.append(Problem(str(file), error.line, "", error.description, error.reason))
+            builder.errors.append(
+                Problem(str(file), error.line, "", error.description, error.reason)
+            )
             if error.reason == "LIMIT_EXCEEDED":
-                raise InvalidFiles(draft.errors, draft.warnings) from None
-    manifest = Manifest(draft)
+                raise InvalidFiles(builder.errors, builder.warnings) from None
+    manifest = Manifest(builder)
     if known:
-        draft.errors += manifest.check(known)
-    if draft.errors:
-        raise InvalidFiles(draft.errors, draft.warnings)
+        builder.errors += manifest.check(known)
+    if builder.errors:
+        raise InvalidFiles(builder.errors, builder.warnings)
     return manifest
 
 
-def _distinct_files(paths: list[Path], draft: Draft) -> Iterable[Path]:
+def _distinct_files(paths: list[Path], builder: CatalogBuilder) -> Iterable[Path]:
     if not paths:
         raise InvalidArgument("INVALID_FILE", "no catalog file was given")
     files: dict[str, Path] = {}
     for path in paths:
-        found = list(_files_under(path, set(), draft)) if path.is_dir() else [path]
+        found = list(_files_under(path, set(), builder)) if path.is_dir() else [path]
         if not found:
-            draft.errors.append(Problem(str(path), 0, "", f"holds no {', '.join(_SUFFIXES)} file"))
+            builder.errors.append(
+                Problem(str(path), 0, "", f"holds no {', '.join(_SUFFIXES)} file")
+            )
         for file in found:
             files.setdefault(os.path.realpath(file), file)
     return files.values()
 
 
-def _files_under(folder: Path, visited: set[Path], draft: Draft) -> Iterator[Path]:
+def _files_under(folder: Path, visited: set[Path], builder: CatalogBuilder) -> Iterator[Path]:
     # Path.rglob passes over linked and unreadable folders, whose shapes a prune would revoke.
     if folder.resolve() in visited:
         return
@@ -122,23 +126,23 @@ def _files_under(folder: Path, visited: set[Path], draft: Draft) -> Iterator[Pat
             if name.startswith(".") or name.endswith(_COMPANIONS):
                 continue
             if path.is_dir():
-                yield from _files_under(path, visited, draft)
+                yield from _files_under(path, visited, builder)
             elif name.endswith(_SUFFIXES) or not path.exists():
                 yield path
             else:
                 cause = f"is left out: its name ends in none of {', '.join(_SUFFIXES)}"
-                draft.warnings.append(Problem(str(path), 0, "", cause, ""))
+                builder.warnings.append(Problem(str(path), 0, "", cause, ""))
     except OSError as error:
-        draft.errors.append(Problem(str(folder), 0, "", f"can't be read: {error.strerror}"))
+        builder.errors.append(Problem(str(folder), 0, "", f"can't be read: {error.strerror}"))
 
 
-def _read_file(path: Path, account: str, draft: Draft) -> None:
+def _read_file(path: Path, account: str, builder: CatalogBuilder) -> None:
     text = _read_text(path)
     suffix = path.suffix.lower()
     if suffix in _TABLES:
-        read_table(text, account, draft)
+        read_table(text, account, builder)
         return
-    reader = DocumentReader(draft)
+    reader = DocumentReader(builder)
     (parse_json if suffix == ".json" else parse_yaml)(text, reader)
     if not reader.states_anything:
         raise Unreadable(
@@ -149,13 +153,13 @@ def _read_file(path: Path, account: str, draft: Draft) -> None:
 def _read_text(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MOST_FILE_CHARACTERS + 1)
+            text = file.read(_MAX_FILE_CHARACTERS + 1)
     except OSError as error:
         raise Unreadable(0, f"can't be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise Unreadable(0, "is not UTF-8 text; save it as UTF-8") from None
-    if len(text) > _MOST_FILE_CHARACTERS:
-        limit = f"is over the limit of {_MOST_FILE_CHARACTERS:,} characters"
+    if len(text) > _MAX_FILE_CHARACTERS:
+        limit = f"is over the limit of {_MAX_FILE_CHARACTERS:,} characters"
         raise Unreadable(0, limit, "LIMIT_EXCEEDED")
     if not text or text.isspace():
         raise Unreadable(0, "is empty")

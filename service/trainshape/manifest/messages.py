@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from trainshape.domain.errors import quote
-from trainshape.manifest.origins import Draft
+from trainshape.manifest.origins import CatalogBuilder
 from trainshape.manifest.problems import advice, closest
 from trainshape.manifest.scalars import reader_for
 from trainshape.manifest.trees import Node
@@ -16,17 +16,17 @@ from trainshape.manifest.trees import Node
 class EntryReader:
     """Reads one accelerator, model or shape. It reports what it can't read, and goes on."""
 
-    def __init__(self, draft: Draft, spell: Callable[[str], str]) -> None:
-        self._draft = draft
+    def __init__(self, builder: CatalogBuilder, spell: Callable[[str], str]) -> None:
+        self._builder = builder
         self._spell = spell
         self._lines: dict[str, int] = {}
         self._unread: list[str] = []
 
     def add(self, collection: str, fields: dict[str, Any] | None, line: int) -> None:
-        self._draft.add(collection, fields or {}, line, self._spell, self._lines, self._unread)
+        self._builder.add(collection, fields or {}, line, self._spell, self._lines, self._unread)
 
     def refuse(self, node: Node, path: str, description: str) -> None:
-        self._draft.error(node.line, self._spell(path), description)
+        self._builder.error(node.line, self._spell(path), description)
         self._unread.append(path)
 
     def message(self, node: Node, path: str, descriptor: Descriptor) -> dict[str, Any] | None:

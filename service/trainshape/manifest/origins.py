@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from trainshape.domain.catalogs import MOST_SHAPES
+from trainshape.domain.catalogs import MAX_SHAPES
 from trainshape.domain.errors import Violation
 from trainshape.manifest.problems import Problem, Unreadable
 from trainshape.v1 import resources_pb2 as pb
@@ -27,7 +27,7 @@ class Origin(NamedTuple):
     """Paths whose values could not be read, and have been reported for that."""
 
 
-class Draft:
+class CatalogBuilder:
     """What has been read so far."""
 
     def __init__(self) -> None:
@@ -58,8 +58,8 @@ class Draft:
     ) -> None:
         """Add an entry to `catalog.{collection}`."""
         origins = self._origins[collection]
-        if collection == "shapes" and len(origins) == MOST_SHAPES:
-            limit = f"there are more than {MOST_SHAPES:,} shapes, which is the limit of an apply"
+        if collection == "shapes" and len(origins) == MAX_SHAPES:
+            limit = f"there are more than {MAX_SHAPES:,} shapes, which is the limit of an apply"
             raise Unreadable(line, limit, "LIMIT_EXCEEDED")
         getattr(self.catalog, collection).add(**fields)
         paths = tuple(lines)

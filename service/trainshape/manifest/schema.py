@@ -7,12 +7,12 @@ from typing import Any
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
-from trainshape.domain.catalogs import MOST_SHAPES
+from trainshape.domain.catalogs import MAX_SHAPES
 from trainshape.domain.names import SHAPE_PATTERN
 from trainshape.v1 import resources_pb2 as pb
-from trainshape.wire.limits import MOST_CHARACTERS
+from trainshape.wire.limits import MAX_CHARACTERS
 
-_TEXT = {"type": "string", "maxLength": MOST_CHARACTERS}
+_TEXT = {"type": "string", "maxLength": MAX_CHARACTERS}
 _SCALARS: dict[int, dict[str, Any]] = {
     FieldDescriptor.TYPE_STRING: _TEXT,
     FieldDescriptor.TYPE_BOOL: {"type": "boolean"},
@@ -26,7 +26,7 @@ _SCALARS: dict[int, dict[str, Any]] = {
     },
 }
 _NARROWER: dict[str, dict[str, Any]] = {
-    "Catalog.shapes": {"maxItems": MOST_SHAPES},
+    "Catalog.shapes": {"maxItems": MAX_SHAPES},
     "CatalogShape.name": {"pattern": f"^{SHAPE_PATTERN}$"},
     "Snapshot.node_count": {"minimum": 1},
     "Snapshot.accelerator_count": {"minimum": 1},

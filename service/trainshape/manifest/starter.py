@@ -1,7 +1,7 @@
 """The starter catalog: configurations that other projects have published."""
 
 from trainshape.data import STARTER_SHAPES, starter_models
-from trainshape.manifest.origins import Draft
+from trainshape.manifest.origins import CatalogBuilder
 from trainshape.manifest.problems import InvalidFiles
 from trainshape.manifest.table import read_table
 from trainshape.v1 import resources_pb2 as pb
@@ -12,10 +12,10 @@ STARTER_ACCOUNT = "starter"
 
 def starter_catalog() -> pb.Catalog:
     """The packaged models and shapes, as public shapes of the account `starter`."""
-    draft = Draft()
-    draft.files.append(STARTER_SHAPES.name)
-    read_table(STARTER_SHAPES.read_text(encoding="utf-8"), STARTER_ACCOUNT, draft)
-    if draft.errors:
-        raise InvalidFiles(draft.errors)
-    draft.catalog.models.extend(map(write_model, starter_models()))
-    return draft.catalog
+    builder = CatalogBuilder()
+    builder.files.append(STARTER_SHAPES.name)
+    read_table(STARTER_SHAPES.read_text(encoding="utf-8"), STARTER_ACCOUNT, builder)
+    if builder.errors:
+        raise InvalidFiles(builder.errors)
+    builder.catalog.models.extend(map(write_model, starter_models()))
+    return builder.catalog

@@ -13,7 +13,7 @@ from trainshape.domain.accelerators import spelling_key
 from trainshape.domain.errors import quote
 from trainshape.domain.snapshots import Snapshot, digest_of
 from trainshape.manifest.cells import Row, column_key, find_header, plain_number, rows
-from trainshape.manifest.origins import Draft
+from trainshape.manifest.origins import CatalogBuilder
 from trainshape.manifest.problems import closest
 from trainshape.manifest.scalars import reader_for
 from trainshape.v1 import resources_pb2 as pb
@@ -60,7 +60,7 @@ class _Column(NamedTuple):
     read: Callable[[str], Any]
 
 
-def read_table(text: str, account: str, draft: Draft) -> None:
+def read_table(text: str, account: str, builder: CatalogBuilder) -> None:
     header_line, delimiter = find_header(text, frozenset(_PATHS))
     table = None
     count = 0
@@ -68,18 +68,18 @@ def read_table(text: str, account: str, draft: Draft) -> None:
         if table and row.cells != table.header.cells:
             count += table.read_row(row)
         elif not table and row.line >= header_line:
-            table = _Table(row, delimiter, account, draft)
+            table = _Table(row, delimiter, account, builder)
         elif not table and sum(map(bool, row.cells)) >= len(_REQUIRED):
-            draft.error(row.line, "", f"a row stands above the header on line {header_line}")
+            builder.error(row.line, "", f"a row stands above the header on line {header_line}")
     if not count:
-        draft.error(header_line, "", "has a header but no shapes")
+        builder.error(header_line, "", "has a header but no shapes")
 
 
 class _Table:
-    def __init__(self, header: Row, delimiter: str, account: str, draft: Draft) -> None:
+    def __init__(self, header: Row, delimiter: str, account: str, builder: CatalogBuilder) -> None:
         self.header = header
         self._account = account
-        self._draft = draft
+        self._builder = builder
         self._columns: dict[int, _Column] = {}
         self._headings: dict[str, str] = {}
         self._missing: list[str] = []
@@ -101,9 +101,9 @@ class _Table:
                 misspelt.add(_PATHS.get(meant or ""))
                 ways_out = "start a heading with # to skip it, or with labels. to keep it"
                 hint = f"did you mean {meant}? Otherwise {ways_out}" if meant else ways_out
-                self._draft.error(line, heading, f"unknown column; {hint}")
+                self._builder.error(line, heading, f"unknown column; {hint}")
             elif first := self._headings.get(_dotted(path)):
-                self._draft.error(line, heading, f"repeats the column {quote(first)}")
+                self._builder.error(line, heading, f"repeats the column {quote(first)}")
             else:
                 self._headings[_dotted(path)] = heading
                 self._columns[index] = _Column(heading, path, _cell_reader(path, delimiter))
@@ -111,24 +111,24 @@ class _Table:
             if _dotted(_PATHS[key]) not in self._headings:
                 self._missing.append(_dotted(_PATHS[key]))
                 if _PATHS[key] not in misspelt:
-                    self._draft.error(line, key, "this column is missing")
+                    self._builder.error(line, key, "this column is missing")
 
     def read_row(self, row: Row) -> bool:
         """Read one row, and say whether it was meant as a shape."""
         line, cells = row
         first = cells[0] if 0 in self._columns else ""
         if first.startswith("#") and not _SPREADSHEET_ERROR.fullmatch(first):
-            self._draft.warn(line, "", "is left out, because it starts with #")
+            self._builder.warn(line, "", "is left out, because it starts with #")
             return False
         fields: dict[str, Any] = {}
         unread = list(self._missing)
         if misfit := self._misfit(cells):
-            self._draft.error(line, "", misfit)
+            self._builder.error(line, "", misfit)
             unread.append("")
         else:
             unread += self._read_cells(row, fields)
             self._complete(fields, line, unread)
-        self._draft.add("shapes", fields, line, self._spell, {}, unread)
+        self._builder.add("shapes", fields, line, self._spell, {}, unread)
         return True
 
     def _misfit(self, cells: list[str]) -> str | None:
@@ -150,7 +150,7 @@ class _Table:
                 try:
                     parent[path[-1]] = read(cell)
                 except ValueError as error:
-                    self._draft.error(row.line, heading, str(error))
+                    self._builder.error(row.line, heading, str(error))
                     unread.append(_dotted(path))
         return unread
 
@@ -160,7 +160,7 @@ class _Table:
         if published:
             fields["evidence"]["kind"] = pb.Evidence.PUBLISHED
         elif fields.pop("evidence", None) and not unread:
-            self._draft.warn(line, "source_url", "is empty, so this is a draft without evidence")
+            self._builder.warn(line, "source_url", "is empty, so this is a draft without evidence")
         fields.setdefault("public", published)
         if "name" not in fields:
             fields["snapshot"] = pb.Snapshot(**fields.get("snapshot", {}))

@@ -13,12 +13,12 @@ import yaml
 from trainshape.domain.errors import quote
 from trainshape.manifest.problems import Unreadable
 
-_MOST_LEVELS = 32
+_MAX_LEVELS = 32
 # Sizes are characters, plus this much for each key and each value.
 _NODE_SIZE = 5
 _ALIAS_ALLOWANCE = 2**20
 _ALIAS_GROWTH = 100
-_MOST_ALIASED = 2**27
+_MAX_ALIASED = 2**27
 # Lists this near the top hold a file's entries: `shapes`, or `catalog.shapes`.
 _ENTRY_LEVELS = 3
 
@@ -77,10 +77,10 @@ class _Builder:
         self._open: list[_Open] = []
         self._anchors: dict[str, tuple[Value, int]] = {}
         self._size = 0
-        self._alias_room = min(_ALIAS_ALLOWANCE + _ALIAS_GROWTH * characters, _MOST_ALIASED)
+        self._alias_room = min(_ALIAS_ALLOWANCE + _ALIAS_GROWTH * characters, _MAX_ALIASED)
 
     def open(self, items: dict[str, Node] | list[Node], line: int, anchor: str | None) -> None:
-        if len(self._open) == _MOST_LEVELS:
+        if len(self._open) == _MAX_LEVELS:
             raise _too_deep(line)
         self._open.append(_Open(items, line, anchor, self._size))
         self._size += _NODE_SIZE
@@ -232,4 +232,4 @@ def _unescape(token: str, line: int) -> str:
 
 
 def _too_deep(line: int) -> Unreadable:
-    return Unreadable(line, f"is nested more than {_MOST_LEVELS} levels deep", "LIMIT_EXCEEDED")
+    return Unreadable(line, f"is nested more than {_MAX_LEVELS} levels deep", "LIMIT_EXCEEDED")

@@ -14,7 +14,7 @@ from trainshape.v1 import resources_pb2 as pb
 _PLAIN = re.compile(r"[A-Za-z](?:[A-Za-z0-9_./@+=?&%#~-]++|:(?=[^ ])| (?=[A-Za-z0-9]))*")
 _KEYWORDS = frozenset({"null", "true", "false", "yes", "no", "on", "off", "y", "n"})
 # YAML looks no further than 1,024 bytes for the colon after a key.
-_LONGEST_SIMPLE_KEY = 200
+_MAX_SIMPLE_KEY = 200
 
 
 def dump(catalog: pb.Catalog) -> str:
@@ -57,7 +57,7 @@ def _label_lines(labels: dict[str, str]) -> list[str]:
     lines = []
     for key in sorted(labels):
         written = _text(key)
-        if len(written) > _LONGEST_SIMPLE_KEY:
+        if len(written) > _MAX_SIMPLE_KEY:
             lines.append(f"? {written}")
             written = ""
         lines.append(f"{written}: {_text(labels[key])}")

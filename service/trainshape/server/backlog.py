@@ -22,15 +22,15 @@ _CALLS_BETWEEN_LOOKS = 200
 _LOOK_GOOD_FOR_SECONDS = 0.002
 _COUNT_SECONDS = 0.1
 _COUNTS_REMEMBERED = 5
-_MOST_RATION = 500
+_MAX_REFUSALS = 500
 _RATION_EARNED_A_COUNT = 5
 
 
 def core_limits(max_pending: int) -> list[tuple[str, int]]:
     """Server options. Between the two lengths of its queue, the core drops a growing share."""
     return [
-        ("grpc.server.max_pending_requests", max_pending + _MOST_RATION),
-        ("grpc.server.max_pending_requests_hard_limit", max_pending + 2 * _MOST_RATION),
+        ("grpc.server.max_pending_requests", max_pending + _MAX_REFUSALS),
+        ("grpc.server.max_pending_requests_hard_limit", max_pending + 2 * _MAX_REFUSALS),
     ]
 
 
@@ -50,13 +50,13 @@ class Backlog:
         self._calls_until_look = 0
         self._looked_at = 0.0
         self._excess = 0
-        self._ration = _MOST_RATION
+        self._ration = _MAX_REFUSALS
 
     async def follow(self) -> NoReturn:
         while True:
             await asyncio.sleep(_COUNT_SECONDS)
             self._recent.append(self._look())
-            self._ration = min(self._ration + _RATION_EARNED_A_COUNT, _MOST_RATION)
+            self._ration = min(self._ration + _RATION_EARNED_A_COUNT, _MAX_REFUSALS)
 
     def should_refuse(self) -> bool:
         """Ask as each call is handed over."""

@@ -29,7 +29,7 @@ from trainshape.wire.status import DETAILS_KEY, write_status
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
-_MOST_REQUEST_ID_CHARACTERS = 128
+_MAX_REQUEST_ID_CHARACTERS = 128
 _LARGE_REQUEST_BYTES = 32 * 1024
 
 
@@ -93,7 +93,7 @@ class Pipeline:
         async def guarded(request: Any, context: Context) -> Any:
             started = time.perf_counter()
             headers: dict[str, Any] = dict(context.invocation_metadata() or ())
-            request_id = headers.get("x-request-id", "")[:_MOST_REQUEST_ID_CHARACTERS]
+            request_id = headers.get("x-request-id", "")[:_MAX_REQUEST_ID_CHARACTERS]
             request_id = request_id or next(self._new_ids)
             span = traces.start(method, headers, request_id) if traces else None
             code = "OK"

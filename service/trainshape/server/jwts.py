@@ -21,7 +21,7 @@ _KEY_LIFE_SECONDS = 3600
 _RETRY_SECONDS = 5
 """Between fetches, so that made-up key ids can't flood the issuer."""
 _CLOCK_SKEW_SECONDS = 30
-_MOST_REMEMBERED = 10_000
+_MAX_REMEMBERED = 10_000
 
 
 class JwtVerifier:
@@ -61,7 +61,7 @@ class JwtVerifier:
             caller = caller_from_claims(claims["sub"], claims.get("role"), claims.get("account"))
         except (jwt.PyJWTError, InvalidArgument) as error:
             raise Unauthenticated("INVALID_TOKEN", f"the JWT is refused: {error}") from None
-        if len(self._verified) >= _MOST_REMEMBERED:
+        if len(self._verified) >= _MAX_REMEMBERED:
             self._verified.clear()
         self._verified[token] = caller, min(int(claims["exp"]), time.time() + 60)
         return caller

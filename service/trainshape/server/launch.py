@@ -9,7 +9,7 @@ from trainshape.domain.errors import refuse
 from trainshape.server.calls import Call
 from trainshape.server.plan_pool import PlanPool
 from trainshape.slots import ResolvedSlots
-from trainshape.slots.syntax import most_hosts_in
+from trainshape.slots.syntax import max_hosts_in
 from trainshape.v1.launch_pb2 import PlanLaunchRequest
 from trainshape.v1.slots_pb2 import ResolveSlotsRequest
 from trainshape.wire import launch as wire
@@ -21,7 +21,7 @@ from trainshape.wire.slots import read_slots
 _INLINE_POOL_BYTES = 2048
 _INLINE_REQUEST_BYTES = 16_384
 _INLINE_HOSTS = 256
-_INLINE_SLOTS_A_HOST = 99
+_INLINE_SLOTS_PER_HOST = 99
 _INLINE_RANKS = 256
 
 _WIDE_HOST = re.compile(r"[:=][ \t]*[0-9]{3}")
@@ -64,7 +64,7 @@ def is_large_pool(request: ResolveSlotsRequest) -> bool:
     """Whether resolving it may hold up other calls. A few bytes can name a million slots."""
     if request.ByteSize() > _INLINE_POOL_BYTES or _WIDE_HOST.search(request.hostfile):
         return True
-    if any(host.slot_count > _INLINE_SLOTS_A_HOST for host in request.pool):
+    if any(host.slot_count > _INLINE_SLOTS_PER_HOST for host in request.pool):
         return True
     patterns = _PATTERN.findall(f"{request.hostfile} {request.include} {request.exclude}")
-    return sum(most_hosts_in(each) for each in patterns if "[" in each) > _INLINE_HOSTS
+    return sum(max_hosts_in(each) for each in patterns if "[" in each) > _INLINE_HOSTS

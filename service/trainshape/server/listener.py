@@ -8,7 +8,7 @@ import grpc
 from trainshape.domain.errors import FailedPrecondition
 from trainshape.server.backlog import core_limits
 from trainshape.server.settings import Settings, split_address
-from trainshape.wire.limits import MOST_MESSAGE_BYTES
+from trainshape.wire.limits import MAX_MESSAGE_BYTES
 
 
 def create_server(settings: Settings) -> grpc.aio.Server:
@@ -18,8 +18,8 @@ def create_server(settings: Settings) -> grpc.aio.Server:
             # With it on, a second server on the port starts without complaint and takes half
             # the calls. Only one server's own workers may share.
             ("grpc.so_reuseport", int(settings.workers > 1)),
-            ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES),
-            ("grpc.max_send_message_length", MOST_MESSAGE_BYTES),
+            ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+            ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
             # Clients look a name up only when they reconnect, and so find new replicas. Calls and
             # watches that are under way stay on the old connection.
             ("grpc.max_connection_age_ms", 300_000),

@@ -19,7 +19,7 @@ from trainshape.server.places import Places
 _Result = TypeVar("_Result")
 
 _PROCESSES = 2
-_MOST_PENDING = 16
+_MAX_PENDING = 16
 _NICENESS = 10
 
 
@@ -27,7 +27,7 @@ class PlanPool:
     """Processes start when first needed. One that dies, or whose caller left, is replaced."""
 
     def __init__(self) -> None:
-        self._places = Places("large plans", _MOST_PENDING)
+        self._places = Places("large plans", _MAX_PENDING)
         self._planners = [_Planner() for _ in range(_PROCESSES)]
         # The one that ran last is warm.
         self._idle: asyncio.LifoQueue[_Planner] = asyncio.LifoQueue()

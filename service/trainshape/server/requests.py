@@ -16,8 +16,8 @@ from trainshape.wire.selection import read_ask
 
 RequestReader: TypeAlias = Callable[[bytes, Caller], Any]
 
-_MOST_REMEMBERED = 2048
-_MOST_REMEMBERED_BYTES = 1024
+_MAX_REMEMBERED = 2048
+_MAX_CACHED_REQUEST_BYTES = 1024
 
 
 def request_reader(method: MethodDescriptor) -> RequestReader:
@@ -44,10 +44,10 @@ def request_reader(method: MethodDescriptor) -> RequestReader:
         return read
 
     # Backends send the same few requests all day.
-    remembered = functools.lru_cache(_MOST_REMEMBERED)(lambda *call: read_ask(read(*call)))
+    remembered = functools.lru_cache(_MAX_REMEMBERED)(lambda *call: read_ask(read(*call)))
 
     def read_selection(payload: bytes, caller: Caller) -> Any:
-        small = len(payload) <= _MOST_REMEMBERED_BYTES
+        small = len(payload) <= _MAX_CACHED_REQUEST_BYTES
         return (remembered if small else remembered.__wrapped__)(payload, caller)
 
     return read_selection

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 
 from trainshape.domain.errors import InvalidArgument, quote
 from trainshape.slots.syntax import (
-    MOST_HOSTS,
-    MOST_SLOTS,
-    MOST_SLOTS_ON_A_HOST,
+    MAX_HOSTS,
+    MAX_SLOTS,
+    MAX_SLOTS_PER_HOST,
     at,
     expand,
     number,
@@ -64,10 +64,10 @@ def _named_slots(pool: Mapping[str, int], text: str) -> dict[str, int]:
 
 def _terms(text: str) -> Iterator[tuple[list[str], list[tuple[int, int]] | None]]:
     """Each term's hosts, and its ranges of slots if it has any."""
-    if text.count("@") >= MOST_HOSTS:
+    if text.count("@") >= MAX_HOSTS:
         raise too_many_hosts()
     _check_length(text)
-    room = MOST_HOSTS
+    room = MAX_HOSTS
     for term in text.split("@"):
         pattern, colon, slots = term.strip(string.whitespace).partition(":")
         if not pattern:
@@ -90,7 +90,7 @@ def _as_set(spans: list[tuple[int, int]]) -> int:
     slots = 0
     for first, last in spans:
         # No host has slot 1,024, so that bit stands for every higher one too.
-        slots |= (2 << min(last, MOST_SLOTS_ON_A_HOST)) - (1 << min(first, MOST_SLOTS_ON_A_HOST))
+        slots |= (2 << min(last, MAX_SLOTS_PER_HOST)) - (1 << min(first, MAX_SLOTS_PER_HOST))
     return slots
 
 
@@ -134,8 +134,8 @@ def _describe(entry: str) -> str:
 
 
 def _check_length(text: str) -> None:
-    if text.count(",") >= MOST_SLOTS:
-        raise InvalidArgument("LIMIT_EXCEEDED", f"more than the limit of {MOST_SLOTS:,} entries")
+    if text.count(",") >= MAX_SLOTS:
+        raise InvalidArgument("LIMIT_EXCEEDED", f"more than the limit of {MAX_SLOTS:,} entries")
 
 
 def _bad_mask(problem: str) -> InvalidArgument:

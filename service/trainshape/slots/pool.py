@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from trainshape.domain.errors import InvalidArgument, quote
 from trainshape.slots.syntax import (
-    MOST_HOSTS,
-    MOST_SLOTS,
-    MOST_SLOTS_ON_A_HOST,
+    MAX_HOSTS,
+    MAX_SLOTS,
+    MAX_SLOTS_PER_HOST,
     at,
     check_hostname,
     expand,
@@ -35,16 +35,16 @@ class _Pool:
         if count < 1:
             problem = f"host {quote(name)} needs at least 1 slot, not {count}"
             raise InvalidArgument(self._reason, problem)
-        if count > MOST_SLOTS_ON_A_HOST:
-            problem = f"host {quote(name)} is over the limit of {MOST_SLOTS_ON_A_HOST:,} slots"
+        if count > MAX_SLOTS_PER_HOST:
+            problem = f"host {quote(name)} is over the limit of {MAX_SLOTS_PER_HOST:,} slots"
             raise InvalidArgument("LIMIT_EXCEEDED", problem)
         lowered = name.lower()
         if lowered in self._lowered:
             case = "" if name in self.slot_counts else " (hostnames ignore case)"
             raise InvalidArgument(self._reason, f"host {quote(name)} is listed twice{case}")
         self._slots += count
-        if self._slots > MOST_SLOTS:
-            raise InvalidArgument("LIMIT_EXCEEDED", f"more than the limit of {MOST_SLOTS:,} slots")
+        if self._slots > MAX_SLOTS:
+            raise InvalidArgument("LIMIT_EXCEEDED", f"more than the limit of {MAX_SLOTS:,} slots")
         self._lowered.add(lowered)
         self.slot_counts[name] = count
 
@@ -53,7 +53,7 @@ def read_pool(hosts: Iterable[tuple[str, int]]) -> dict[str, int]:
     pool = _Pool("INVALID_POOL")
     for index, (name, count) in enumerate(hosts):
         try:
-            if index == MOST_HOSTS:
+            if index == MAX_HOSTS:
                 raise too_many_hosts()
             check_hostname(name, "INVALID_POOL")
             pool.add(name, count)
@@ -71,7 +71,7 @@ def read_hostfile(text: str) -> dict[str, int]:
         try:
             if rest != previous:  # most lines end as the one before does
                 previous, count = rest, _slot_count(hosts, rest)
-            for name in expand(hosts, MOST_HOSTS - len(pool.slot_counts), "INVALID_HOSTFILE"):
+            for name in expand(hosts, MAX_HOSTS - len(pool.slot_counts), "INVALID_HOSTFILE"):
                 pool.add(name, count)
         except InvalidArgument as error:
             line = str(text.count("\n", 0, match.start()) + 1)
@@ -93,9 +93,9 @@ def _slot_count(hosts: str, rest: str) -> int:
         return number(after_colon or first_value)
     if (first == "slots") == (second == "slots"):
         raise InvalidArgument("INVALID_HOSTFILE", f"{second} is given twice")
-    slots, most = number(first_value), number(second_value)
+    slots, max_slots = number(first_value), number(second_value)
     if second == "slots":
-        slots, most = most, slots
-    if most < slots:
-        raise InvalidArgument("INVALID_HOSTFILE", f"max_slots={most} is below slots={slots}")
+        slots, max_slots = max_slots, slots
+    if max_slots < slots:
+        raise InvalidArgument("INVALID_HOSTFILE", f"max_slots={max_slots} is below slots={slots}")
     return slots

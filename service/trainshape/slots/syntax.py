@@ -6,12 +6,12 @@ import re
 
 from trainshape.domain.errors import InvalidArgument, quote
 
-MOST_HOSTS = 65_536
-MOST_SLOTS_ON_A_HOST = 1_024
-MOST_SLOTS = 1_048_576
+MAX_HOSTS = 65_536
+MAX_SLOTS_PER_HOST = 1_024
+MAX_SLOTS = 1_048_576
 
-_LONGEST_NAME = 253
-_HOSTNAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{_LONGEST_NAME - 1}}}")
+_MAX_NAME = 253
+_HOSTNAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{_MAX_NAME - 1}}}")
 _BRACKET = re.compile(r"\[([^\[\]]*+)\]")
 _SPAN = re.compile(r"([0-9]++)(?:-([0-9]++))?")
 
@@ -19,7 +19,7 @@ _SPAN = re.compile(r"([0-9]++)(?:-([0-9]++))?")
 def number(digits: str) -> int:
     """The value of ASCII digits. One too long for any name or count is cut short, as `int` would
     refuse it, and stays too long."""
-    return int(digits.lstrip("0")[: _LONGEST_NAME + 1] or "0")
+    return int(digits.lstrip("0")[: _MAX_NAME + 1] or "0")
 
 
 def span(text: str, reason: str) -> tuple[int, int]:
@@ -39,7 +39,7 @@ def check_hostname(name: str, reason: str) -> None:
 
 
 def too_many_hosts() -> InvalidArgument:
-    return InvalidArgument("LIMIT_EXCEEDED", f"more than the limit of {MOST_HOSTS:,} hosts")
+    return InvalidArgument("LIMIT_EXCEEDED", f"more than the limit of {MAX_HOSTS:,} hosts")
 
 
 def expand(pattern: str, room: int, reason: str) -> list[str]:
@@ -50,7 +50,7 @@ def expand(pattern: str, room: int, reason: str) -> list[str]:
         return [pattern]
 
     # These two counts bound the work that follows, however long the pattern is.
-    if pattern.count("[") > _LONGEST_NAME or not _HOSTNAME.fullmatch(_BRACKET.sub("0", pattern)):
+    if pattern.count("[") > _MAX_NAME or not _HOSTNAME.fullmatch(_BRACKET.sub("0", pattern)):
         raise _not_a_hostname(pattern, reason)
     if pattern.count(",") >= room:
         raise too_many_hosts()
@@ -60,7 +60,7 @@ def expand(pattern: str, room: int, reason: str) -> list[str]:
     if math.prod(sum(last - first + 1 for first, last, _ in each) for each in brackets) > room:
         raise too_many_hosts()
     widest = (max(max(width, len(str(last))) for _, last, width in each) for each in brackets)
-    if sum(map(len, parts[::2])) + sum(widest) > _LONGEST_NAME:
+    if sum(map(len, parts[::2])) + sum(widest) > _MAX_NAME:
         raise _not_a_hostname(pattern, reason)
 
     choices = [
@@ -70,7 +70,7 @@ def expand(pattern: str, room: int, reason: str) -> list[str]:
     return list(itertools.starmap("{}".join(parts[::2]).format, itertools.product(*choices)))
 
 
-def most_hosts_in(pattern: str) -> int:
+def max_hosts_in(pattern: str) -> int:
     """How many hosts `expand` would give, unchecked. Text around a pattern never lowers it."""
     return math.prod(
         sum(abs(number(last or first) - number(first)) + 1 for first, last in _SPAN.findall(text))
@@ -87,7 +87,7 @@ def _bracket(text: str, reason: str) -> list[tuple[int, int, int]]:
 def _not_a_hostname(text: str, reason: str) -> InvalidArgument:
     return InvalidArgument(
         reason,
-        f"{quote(text)} is not a hostname: use 1 to {_LONGEST_NAME} ASCII letters, digits, '.', "
+        f"{quote(text)} is not a hostname: use 1 to {_MAX_NAME} ASCII letters, digits, '.', "
         "'_' or '-', and start with a letter or a digit",
     )
 

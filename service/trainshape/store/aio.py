@@ -17,7 +17,7 @@ _Result = TypeVar("_Result")
 
 # Work that takes longer than this goes on only while the revision can be read, which has a timeout.
 # So an apply may take a minute, and a frozen database still shows within 5 s.
-_PATIENCE_SECONDS = 1.0
+_LIVENESS_CHECK_SECONDS = 1.0
 # Between reads of the revision. On a busy server more calls then share each; a call to a quiet one
 # doesn't wait.
 _HEAD_PAUSE_SECONDS = 0.002
@@ -40,7 +40,7 @@ _THREADS = {
     Lane.WRITE: 1,
     Lane.DEMAND: 1,
 }
-MOST_CONNECTIONS = sum(_THREADS.values()) + POSTGRES_FILTERS_AT_ONCE + 1  # And the revision's.
+MAX_CONNECTIONS = sum(_THREADS.values()) + POSTGRES_FILTERS_AT_ONCE + 1  # And the revision's.
 
 
 class AsyncDatabase:
@@ -80,8 +80,8 @@ class AsyncDatabase:
         """
         loop = asyncio.get_running_loop()
         deadline = loop.time() + timeout
-        with _Errand(self._database, self._pools[lane], work) as result:
-            while not (await asyncio.wait([result], timeout=_PATIENCE_SECONDS))[0]:
+        with _CancellableWork(self._database, self._pools[lane], work) as result:
+            while not (await asyncio.wait([result], timeout=_LIVENESS_CHECK_SECONDS))[0]:
                 if loop.time() > deadline:
                     self._database.reset()
                     raise DatabaseUnavailable(f"no answer within {timeout:g} s")
@@ -117,7 +117,7 @@ class AsyncDatabase:
         self._reading = None
 
 
-class _Errand(Generic[_Result]):
+class _CancellableWork(Generic[_Result]):
     """Work in a thread, which is told to stop if the block is left before it is done."""
 
     def __init__(
@@ -144,4 +144,4 @@ class _Errand(Generic[_Result]):
         if self._session and not self._future.done():
             self._session.abandon()
             # Most statements end by themselves first, which saves the connection.
-            asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._session.cut)
+            asyncio.get_running_loop().call_later(_LIVENESS_CHECK_SECONDS, self._session.cut)

@@ -10,7 +10,7 @@ from trainshape.domain.jobs import Criteria
 from trainshape.store import rows
 from trainshape.store.database import Query
 
-_LARGEST_COUNT = 2**63 - 1
+_MAX_INT64 = 2**63 - 1
 _SELECT = f"SELECT {', '.join(column.name for column in rows.VERSION_COLUMNS)} FROM versions"
 
 Condition: TypeAlias = tuple[str, Sequence[str | int]]
@@ -81,7 +81,7 @@ def _model_condition(criteria: Criteria) -> Condition:
     own = _listed("base_model IN", (job.base_model, *ancestors))
     if not (job.allow_compatible and model.model_type and model.parameter_count):
         return own
-    largest = min(model.parameter_count * 3 // 2, _LARGEST_COUNT)
+    largest = min(model.parameter_count * 3 // 2, _MAX_INT64)
     compatible = (
         "(model_type = {} AND parameter_count BETWEEN {} AND {}"
         " AND coalesce({} % nullif(tensor_parallelism, 0), 0) = 0)",

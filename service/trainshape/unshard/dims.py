@@ -7,8 +7,8 @@ from typing import NamedTuple
 from trainshape.domain.errors import InvalidArgument, quote
 from trainshape.unshard.plans import Op
 
-MOST_DIMS = 32
-MOST_CHARACTERS = 1024
+MAX_DIMS = 32
+MAX_CHARACTERS = 1024
 
 _REDUCTIONS = {"partial": Op.SUM, "avg": Op.AVERAGE}
 _QUALIFIERS = {"zigzag": Op.ZIGZAG_CONCAT, "natural": Op.CONCAT, "sharded": Op.CONCAT} | _REDUCTIONS
@@ -144,18 +144,18 @@ class _Parser:
     def _advance(self) -> str:
         """Move to the next token, and return the one that was passed."""
         passed = self._token
-        match = _TOKEN.match(self._text, self._position + len(passed), MOST_CHARACTERS + 1)
+        match = _TOKEN.match(self._text, self._position + len(passed), MAX_CHARACTERS + 1)
         assert match, "the pattern matches anything"
         self._spaced, self._token, self._position = bool(match[1]), match[2], match.start(2)
-        if match.end() > MOST_CHARACTERS:
+        if match.end() > MAX_CHARACTERS:
             self._check_dim_count()
-            self._position = MOST_CHARACTERS
-            raise self._error(f"the limit is {MOST_CHARACTERS:,} characters")
+            self._position = MAX_CHARACTERS
+            raise self._error(f"the limit is {MAX_CHARACTERS:,} characters")
         return passed
 
     def _check_dim_count(self) -> None:
-        if len(self._dims) > MOST_DIMS:
-            raise InvalidArgument("LIMIT_EXCEEDED", f"A layout may have at most {MOST_DIMS} dims")
+        if len(self._dims) > MAX_DIMS:
+            raise InvalidArgument("LIMIT_EXCEEDED", f"A layout may have at most {MAX_DIMS} dims")
 
     def _refuse_space(self) -> None:
         if self._spaced and self._token != _END:

@@ -13,7 +13,7 @@ from trainshape.unshard.ranks import Axis
 
 Groups: TypeAlias = tuple[tuple[int, ...], ...]
 
-_MOST_NAMES_SHOWN = 8
+_MAX_NAMES_SHOWN = 8
 
 
 def group_ranks(names: Sequence[str], axes: Mapping[str, Axis], count: int) -> dict[str, Groups]:
@@ -94,5 +94,5 @@ def _cell(index: int, sizes: Sequence[int]) -> tuple[int, ...]:
 
 
 def _some(names: Sequence[str] | Mapping[str, Axis]) -> str:
-    shown = ", ".join(map(quote, itertools.islice(names, _MOST_NAMES_SHOWN))) or "no axes"
-    return f"{shown}, …" if len(names) > _MOST_NAMES_SHOWN else shown
+    shown = ", ".join(map(quote, itertools.islice(names, _MAX_NAMES_SHOWN))) or "no axes"
+    return f"{shown}, …" if len(names) > _MAX_NAMES_SHOWN else shown

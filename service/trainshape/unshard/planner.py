@@ -9,8 +9,8 @@ from trainshape.unshard.grid import group_ranks
 from trainshape.unshard.plans import Op, Plan, Step
 from trainshape.unshard.ranks import Axis, Rank, read_axes
 
-MOST_SEQUENCES = 1_048_576
-MOST_PARTS = 65_536
+MAX_SEQUENCES = 1_048_576
+MAX_PARTS = 65_536
 
 _LARGEST = 2**63 - 1
 
@@ -63,11 +63,11 @@ def plan_unshard(
 
 
 def _check_limits(lengths: Sequence[int], fused_parts: Mapping[str, Sequence[int]]) -> None:
-    if len(lengths) > MOST_SEQUENCES:
-        message = f"A plan may have at most {MOST_SEQUENCES:,} sequence lengths"
+    if len(lengths) > MAX_SEQUENCES:
+        message = f"A plan may have at most {MAX_SEQUENCES:,} sequence lengths"
         raise InvalidArgument("LIMIT_EXCEEDED", message)
-    if any(len(weights) > MOST_PARTS for weights in fused_parts.values()):
-        message = f"A fused dim may have at most {MOST_PARTS:,} parts"
+    if any(len(weights) > MAX_PARTS for weights in fused_parts.values()):
+        message = f"A fused dim may have at most {MAX_PARTS:,} parts"
         raise InvalidArgument("LIMIT_EXCEEDED", message)
 
 

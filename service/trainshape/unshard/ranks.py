@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from trainshape.domain.errors import InvalidArgument, quote
 
-MOST_RANKS = 131_072
-_LONGEST_NAME = 1024
+MAX_RANKS = 131_072
+_MAX_NAME = 1024
 
 
 class _HasAxes(Protocol):
@@ -57,8 +57,8 @@ def read_axes(ranks: Sequence[Rank]) -> dict[str, Axis]:
             columns[name].append(place)
     if not all(isinstance(name, str) for name in columns):
         raise InvalidArgument("INVALID_RANKS", "The names of axes must be strings")
-    if max(map(len, columns), default=0) > _LONGEST_NAME:
-        message = f"An axis's name may have at most {_LONGEST_NAME:,} characters"
+    if max(map(len, columns), default=0) > _MAX_NAME:
+        message = f"An axis's name may have at most {_MAX_NAME:,} characters"
         raise InvalidArgument("LIMIT_EXCEEDED", message)
 
     # Protobuf maps have no order, and the same request must get the same error.
@@ -73,8 +73,8 @@ def read_axes(ranks: Sequence[Rank]) -> dict[str, Axis]:
 
 
 def _check_count(count: int) -> None:
-    if count > MOST_RANKS:
-        raise InvalidArgument("LIMIT_EXCEEDED", f"A plan may have at most {MOST_RANKS:,} ranks")
+    if count > MAX_RANKS:
+        raise InvalidArgument("LIMIT_EXCEEDED", f"A plan may have at most {MAX_RANKS:,} ranks")
 
 
 def _listings(ranks: Sequence[Any]) -> list[Mapping[str, Any]]:

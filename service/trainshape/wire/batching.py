@@ -12,9 +12,9 @@ from trainshape.batching.options import Options, invalid_budget
 from trainshape.batching.planner import plan_checked
 from trainshape.domain.errors import InvalidArgument, NotFound, quote, refuse
 from trainshape.v1.batching_pb2 import PlanBatchesRequest, PlanBatchesResponse
-from trainshape.wire.limits import MOST_MESSAGE_BYTES, limit_violations
+from trainshape.wire.limits import MAX_MESSAGE_BYTES, limit_violations
 
-MOST_SAMPLES = 5_000_000
+MAX_SAMPLES = 5_000_000
 
 _USE_THE_LIBRARY = "plan fewer at a time, or use trainshape.batching, which has no such limit"
 
@@ -24,10 +24,10 @@ def plan_batches(
 ) -> PlanBatchesResponse:
     """Answer `request`. The context length is None unless its `shape` is set and was found."""
     count = len(request.sample_lengths)
-    if count > MOST_SAMPLES:
+    if count > MAX_SAMPLES:
         raise InvalidArgument(
             "LIMIT_EXCEEDED",
-            f"{count:,} samples are over the limit of {MOST_SAMPLES:,}; {_USE_THE_LIBRARY}",
+            f"{count:,} samples are over the limit of {MAX_SAMPLES:,}; {_USE_THE_LIBRARY}",
         )
     refuse(limit_violations(request))
     options = Options.checked(
@@ -68,10 +68,10 @@ def _token_budget(request: PlanBatchesRequest, shape_context_length: int | None)
 
 
 def _check_size(size: int) -> None:
-    if size > MOST_MESSAGE_BYTES:
+    if size > MAX_MESSAGE_BYTES:
         raise InvalidArgument(
             "LIMIT_EXCEEDED",
-            f"the plan for these samples is over the limit of {MOST_MESSAGE_BYTES >> 20} MiB for "
+            f"the plan for these samples is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB for "
             f"a message; {_USE_THE_LIBRARY}",
         )
 

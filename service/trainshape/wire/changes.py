@@ -6,7 +6,7 @@ from trainshape.catalog.impact import Shift
 from trainshape.catalog.transaction import Outcome
 from trainshape.domain.changes import Action, Change, Event
 from trainshape.v1 import catalog_pb2 as pb
-from trainshape.wire.limits import MOST_MESSAGE_BYTES
+from trainshape.wire.limits import MAX_MESSAGE_BYTES
 from trainshape.wire.resources import write_time, write_version
 from trainshape.wire.selection import write_job
 
@@ -64,7 +64,7 @@ def write_applied(outcome: Outcome) -> pb.ApplyCatalogResponse:
         revision=outcome.revision,
     )
     # The apply has happened, so its answer must get through.
-    if response.ByteSize() > MOST_MESSAGE_BYTES:
+    if response.ByteSize() > MAX_MESSAGE_BYTES:
         for change in response.changes:
             change.ClearField("fields")
             change.ClearField("replaces")

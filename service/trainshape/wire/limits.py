@@ -7,19 +7,19 @@ from typing import Any, TypeAlias
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
-from trainshape.domain.catalogs import MOST_SHAPES
+from trainshape.domain.catalogs import MAX_SHAPES
 from trainshape.domain.errors import Violation, quote
 
-MOST_MESSAGE_BYTES = 64 * 2**20
-MOST_CHARACTERS = 1024
+MAX_MESSAGE_BYTES = 64 * 2**20
+MAX_CHARACTERS = 1024
 
 # These are indexed, and a PostgreSQL index entry holds about 2,700 bytes.
-_MOST_KEY_BYTES = 2048
+_MAX_KEY_BYTES = 2048
 _KEYS = frozenset({"base_model", "derived_from", "model_type", "accelerator_type"})
 # These have parsers with limits of their own.
 _PARSED = frozenset({"filter", "page_token"})
 
-_MOST_ITEMS = {
+_MAX_ITEMS = {
     "requests": 100,
     "alternative_accelerator_types": 100,
     "excluded_accelerator_types": 100,
@@ -52,7 +52,7 @@ def _check_for(field: FieldDescriptor) -> _Check | None:
     check = _check_for_item(field)
     if check is None or not field.is_repeated:
         return check
-    limit = _MOST_ITEMS.get(field.name, MOST_SHAPES)
+    limit = _MAX_ITEMS.get(field.name, MAX_SHAPES)
 
     def check_each(items: Any) -> list[Violation]:
         if len(items) > limit:
@@ -85,8 +85,8 @@ def _check_for_item(field: FieldDescriptor) -> _Check | None:
 
 
 def _check_text(text: str) -> list[Violation] | None:
-    if len(text) > MOST_CHARACTERS:
-        problem = f"has {len(text):,} characters; the limit is {MOST_CHARACTERS:,}"
+    if len(text) > MAX_CHARACTERS:
+        problem = f"has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}"
         return [Violation("", problem, "LIMIT_EXCEEDED")]
     if "\0" in text:
         return [Violation("", "must not contain NUL")]
@@ -94,9 +94,9 @@ def _check_text(text: str) -> list[Violation] | None:
 
 
 def _check_key(text: str) -> list[Violation] | None:
-    if (found := _check_text(text)) or len(text.encode()) <= _MOST_KEY_BYTES:
+    if (found := _check_text(text)) or len(text.encode()) <= _MAX_KEY_BYTES:
         return found
-    return [Violation("", f"is over the limit of {_MOST_KEY_BYTES:,} bytes", "LIMIT_EXCEEDED")]
+    return [Violation("", f"is over the limit of {_MAX_KEY_BYTES:,} bytes", "LIMIT_EXCEEDED")]
 
 
 def _check_labels(labels: dict[str, str]) -> list[Violation]:

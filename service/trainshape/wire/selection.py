@@ -10,8 +10,8 @@ from trainshape.domain.jobs import Demand, Job, Ranking, TrainerRole, check_job
 from trainshape.v1 import selection_pb2 as pb
 from trainshape.wire.resources import by_number, read_model, write_time, write_version
 
-_MOST_ALTERNATIVES = 10
-_MOST_CANDIDATES = 1000
+_MAX_ALTERNATIVES = 10
+_MAX_CANDIDATES = 1000
 
 _READERS: dict[str, Any] = {
     "trainer_role": by_number(TrainerRole, pb.SelectShapeRequest.TrainerRole).__getitem__,
@@ -42,10 +42,10 @@ def read_ask(message: pb.SelectShapeRequest) -> Ask:
         fields[name] = _READERS[name](fields[name])
     alternatives = fields.pop("max_alternatives", 0)
     staleness = fields.pop("max_staleness", 0)
-    if not 0 <= alternatives <= _MOST_ALTERNATIVES:
+    if not 0 <= alternatives <= _MAX_ALTERNATIVES:
         raise InvalidArgument(
             "INVALID_REQUEST" if alternatives < 0 else "LIMIT_EXCEEDED",
-            f"max_alternatives must be from 0 to {_MOST_ALTERNATIVES}, not {alternatives}",
+            f"max_alternatives must be from 0 to {_MAX_ALTERNATIVES}, not {alternatives}",
         )
     if staleness < 0:
         raise InvalidArgument("INVALID_REQUEST", "max_staleness must not be negative")
@@ -82,7 +82,7 @@ def write_explanation(
         revision=answer.revision,
         candidate_count=len(verdicts),
     )
-    for version, failed in verdicts[:_MOST_CANDIDATES]:
+    for version, failed in verdicts[:_MAX_CANDIDATES]:
         response.candidates.add(name=version.name, failed=failed, version=write_version(version))
     for description, job in hints:
         response.hints.add(description=description, request=write_job(job))

@@ -14,9 +14,9 @@ DETAILS_KEY = "grpc-status-details-bin"
 _DOMAIN = "trainshape"
 # Clients drop large trailers. The message travels twice, once percent-encoded, and the details
 # in base64: these keep the whole under 4 KiB.
-_MOST_ENCODED_MESSAGE = 900
-_MOST_DETAILS_BYTES = 2200
-_MOST_METADATA_CHARACTERS = 200
+_MAX_ENCODED_MESSAGE = 900
+_MAX_DETAILS_BYTES = 2200
+_MAX_METADATA_CHARACTERS = 200
 
 _BY_CODE: dict[str, type[TrainshapeError]] = {
     kind.code: kind for kind in TrainshapeError.__subclasses__() if "code" in vars(kind)
@@ -27,7 +27,7 @@ def write_status(error: TrainshapeError, request_id: str) -> status_pb2.Status:
     status = status_pb2.Status(
         code=grpc.StatusCode[error.code].value[0], message=_clip(error.message)
     )
-    metadata = {key: _clip(text, _MOST_METADATA_CHARACTERS) for key, text in error.metadata.items()}
+    metadata = {key: _clip(text, _MAX_METADATA_CHARACTERS) for key, text in error.metadata.items()}
     status.details.add().Pack(
         details.ErrorInfo(reason=error.reason, domain=_DOMAIN, metadata=metadata)
     )
@@ -36,7 +36,7 @@ def write_status(error: TrainshapeError, request_id: str) -> status_pb2.Status:
         packed = status.details.add()
         listed = details.BadRequest()
         packed.Pack(listed)
-        room = _MOST_DETAILS_BYTES - status.ByteSize()
+        room = _MAX_DETAILS_BYTES - status.ByteSize()
         for field, description, reason in error.violations:
             listed.field_violations.add(field=field, description=description, reason=reason)
             if listed.ByteSize() > room:
@@ -64,7 +64,7 @@ def read_status(code: grpc.StatusCode, message: str, packed: bytes | None) -> Tr
     return error
 
 
-def _clip(text: str, limit: int = _MOST_ENCODED_MESSAGE) -> str:
+def _clip(text: str, limit: int = _MAX_ENCODED_MESSAGE) -> str:
     """As much of `text` as takes `limit` bytes when gRPC has percent-encoded it."""
     clipped = text[:limit]
     while len(urllib.parse.quote(clipped, safe=_SENT_AS_IS)) > limit:
