@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv/lowest/bin/python
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# A file's tests stay together, since many share a server.
+PARALLEL := --numprocesses auto --dist loadfile
+# The compiler that goes with the lowest grpcio and protobuf in pyproject.toml.
+COMPILER := grpcio-tools==1.71.0
 
-.PHONY: run install launchers test soak lint format generate pin bench
+.PHONY: run install launchers lowest test test-quick test-lowest soak lint format generate pin bench
 
 run: .venv/installed  ## Serve the starter catalog on SQLite
 	$(BIN)/trainshape serve --starter
@@ -13,8 +18,17 @@ launchers: install  ## Add torch and DeepSpeed, which some tests and benchmarks 
 	$(INSTALL) torch==2.13.0
 	DS_BUILD_OPS=0 $(INSTALL) deepspeed==0.20.3
 
-test: install  ## Run the tests; pass options as ARGS="-k slots"
-	$(BIN)/python -m pytest $(ARGS)
+lowest: .venv/lowest/installed  ## Install the lowest versions that we allow into .venv/lowest
+
+test: install  ## Run the tests, on every core; pass options as ARGS="-k slots"
+	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
+
+test-quick: install  ## Run the tests that are not marked slow
+	$(BIN)/python -m pytest $(PARALLEL) -m "not slow" $(ARGS)
+
+test-lowest: lowest  ## Run those at the lowest versions, then a wheel's server and PostgreSQL
+	$(LOWEST) -m pytest $(PARALLEL) -m "not slow" $(ARGS)
+	$(LOWEST) -m pytest $(PARALLEL) tests/test_installed.py tests/store/test_released.py $(ARGS)
 
 soak: install  ## Run the long form of the fault tests
 	$(BIN)/python -m tests.faults.soak $(ARGS)
@@ -31,9 +45,9 @@ format: install
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-generate: install  ## Rewrite all that is generated from the protos and the commands
-	$(BIN)/python scripts/generate.py
-	$(BIN)/trainshape schema > docs/catalog.schema.json
+generate: install lowest  ## Rewrite all that is generated from the protos and the commands
+	$(BIN)/python -m scripts.generate
+	$(BIN)/python -m scripts.json_schema
 	$(BIN)/python -m scripts.reference
 
 pin: install  ## Pin the versions that are installed
@@ -52,3 +66,10 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/installed
+
+.venv/lowest/installed: pyproject.toml | $(BIN)/python
+	$(PYTHON) -m venv --clear .venv/lowest
+	$(BIN)/python scripts/lowest.py > .venv/lowest/pins.txt
+	$(LOWEST) -m pip install --quiet --requirement .venv/lowest/pins.txt --editable . \
+		$(COMPILER) build hatchling hypothesis jsonschema psutil pytest pytest-timeout pytest-xdist
+	@touch $@

@@ -14,10 +14,12 @@ from benchmarks.report import DOCS, measure
 
 NAMES = [
     "selection",
+    "release",
     "overheads",
     "capacity",
     "memory",
     "control_plane",
+    "files",
     "slots",
     "unshard",
     "batching",

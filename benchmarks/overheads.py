@@ -22,7 +22,7 @@ from benchmarks.rig import (
     percentile,
 )
 from trainshape.domain.callers import Caller, Role
-from trainshape.server.tokens import new_token
+from trainshape.server.access.tokens import new_token
 
 _ROUNDS = 11
 _SECONDS = 1.0

@@ -23,7 +23,9 @@ def orm(url: str):
     import sqlalchemy as sa
     from sqlalchemy.orm import DeclarativeBase, Session
 
-    from trainshape.store import rows, tables
+    from trainshape.domain.versions import Version
+    from trainshape.store import tables
+    from trainshape.store.database import read_jsonb_as_text
     from trainshape.v1.selection_pb2 import SelectShapeRequest, SelectShapeResponse
     from trainshape.wire.resources import write_version
 
@@ -35,6 +37,9 @@ def orm(url: str):
 
     engine = sa.create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
 
+    if url.startswith("postgresql"):
+        sa.event.listen(engine, "connect", read_jsonb_as_text)
+
     def query(job):
         best = sa.select(Row).where(
             Row.base_model == job.base_model,
@@ -45,7 +50,7 @@ def orm(url: str):
         )
         with Session(engine) as session:
             row = session.scalar(best.order_by(Row.node_count * Row.accelerator_count).limit(1))
-            return row and rows.read_version([getattr(row, c.name) for c in rows.VERSION_COLUMNS])
+            return row and Version.from_json(row.record)
 
     async def select_shape(request, context):
         version = await asyncio.to_thread(query, SelectShapeRequest.FromString(request))

@@ -1,36 +1,36 @@
-"""Generate `service/trainshape/v1` from `proto/`: all files, or only those named."""
+"""Generate `service/trainshape/v1` from `proto/`."""
 
 import os
 import subprocess
-import sys
 import sysconfig
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from scripts import python_api
+from scripts.protos import ROOT, read_protos
+
+LOWEST_PYTHON = ROOT / ".venv/lowest/bin/python"
+"""Has the old compiler: generated code refuses a runtime that is older than its compiler."""
 
 
-def generate(out: Path, names: list[str]) -> None:
-    protos = names or sorted(path.name for path in (ROOT / "proto/trainshape/v1").glob("*.proto"))
-    with_services = [
-        name
-        for name in protos
-        if "\nservice " in (ROOT / "proto/trainshape/v1" / name).read_text(encoding="utf-8")
-    ]
-    _protoc(protos, f"--python_out={out}", f"--mypy_out=quiet:{out}")
-    if with_services:
-        _protoc(with_services, f"--grpc_python_out={out}")
+def generate(out: Path, root: Path = ROOT, python: str | Path = LOWEST_PYTHON) -> None:
+    """Compile `root/proto` into `out/trainshape/v1`, with the compiler that `python` has."""
+    protos = read_protos(root)
 
+    def protoc(names: list[str], *outputs: str) -> None:
+        plugins = sysconfig.get_path("scripts")
+        subprocess.run(
+            [python, "-m", "grpc_tools.protoc", "-Iproto", *outputs]
+            + [f"trainshape/v1/{name}.proto" for name in names],
+            cwd=root,
+            env=os.environ | {"PATH": plugins + os.pathsep + os.environ["PATH"]},
+            check=True,
+        )
 
-def _protoc(protos: list[str], *outputs: str) -> None:
-    plugins = sysconfig.get_path("scripts")
-    subprocess.run(
-        [sys.executable, "-m", "grpc_tools.protoc", "-Iproto", *outputs]
-        + [f"trainshape/v1/{name}" for name in protos],
-        cwd=ROOT,
-        env=os.environ | {"PATH": plugins + os.pathsep + os.environ["PATH"]},
-        check=True,
-    )
+    protoc(sorted(protos), f"--python_out={out}", f"--mypy_out=quiet:{out}")
+    protoc([name for name in protos if protos[name].file.service], f"--grpc_python_out={out}")
+    for name, text in python_api.modules(protos).items():
+        (out / "trainshape/v1" / name).write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":
-    generate(ROOT / "service", sys.argv[1:])
+    generate(ROOT / "service")

@@ -1,17 +1,14 @@
 """Write `docs/reference/` from the protos' comments and the commands' help."""
 
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 from google.protobuf import descriptor_pb2 as pb
 
+from scripts.protos import ROOT, Proto, map_entry, read_protos
 from trainshape.cli.app import build
-from trainshape.server.access import ROLES
-
-ROOT = Path(__file__).resolve().parent.parent
+from trainshape.server.rpc.policy import Confinement, declared
+from trainshape.server.services import catalog, planning, selection
+from trainshape.wire.rpcs import CATALOG, PLANNING, SELECTION
 
 _FILES = [
     "selection",
@@ -24,44 +21,22 @@ _FILES = [
     "unshard",
     "batching",
 ]
+_SERVICERS = {
+    CATALOG: catalog.CatalogService,
+    SELECTION: selection.SelectionService,
+    PLANNING: planning.PlanningService,
+}
 _GENERATED = "<!-- Written by `make generate`. Edit {}, not this file. -->\n"
 
 
 def pages() -> dict[str, str]:
-    protos = _read_protos()
+    protos = read_protos()
     texts = {
         "api.md": _api([protos[name] for name in _FILES]),
         "errors.md": _errors(protos["errors"]),
         "commands.md": _commands(),
     }
     return {name: "\n".join(lines).strip() + "\n" for name, lines in texts.items()}
-
-
-class _Proto:
-    """A file's descriptor, with the comment above each of its parts."""
-
-    def __init__(self, file: pb.FileDescriptorProto) -> None:
-        self.file = file
-        self._comments = {
-            tuple(place.path): " ".join(place.leading_comments.split())
-            for place in file.source_code_info.location
-        }
-
-    def parts(self, owner, path: tuple[int, ...], field: str):
-        """The items of one of `owner`'s lists, each with its path and its comment."""
-        number = owner.DESCRIPTOR.fields_by_name[field].number
-        for index, part in enumerate(getattr(owner, field)):
-            yield part, (*path, number, index), self._comments.get((*path, number, index), "")
-
-
-def _read_protos() -> dict[str, _Proto]:
-    sources = sorted((ROOT / "proto").rglob("*.proto"))
-    with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "descriptors")
-        protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'proto'}"]
-        subprocess.run([*protoc, "--include_source_info", f"-o{out}", *sources], check=True)
-        files = pb.FileDescriptorSet.FromString(out.read_bytes()).file
-    return {Path(file.name).stem: _Proto(file) for file in files}
 
 
 def _table(headers: str, rows: list[tuple[str, ...]]) -> Iterator[str]:
@@ -76,7 +51,18 @@ def _link(type_name: str) -> str:
     return f"`{name[1:]}`" if name == type_name else f"[{name}](#{name.replace('.', '').lower()})"
 
 
-def _api(protos: list[_Proto]) -> Iterator[str]:
+def _access(name: str) -> tuple[str, str]:
+    ((_, policy),) = (
+        declared(servicer, service.methods_by_name[name])
+        for service, servicer in _SERVICERS.items()
+        if name in service.methods_by_name
+    )
+    rule = policy.confinement
+    text = rule.value if isinstance(rule, Confinement) else f"has its own put in `{rule}`"
+    return policy.role.name.lower(), text
+
+
+def _api(protos: list[Proto]) -> Iterator[str]:
     yield _GENERATED.format("`proto/`")
     yield "# API reference\n"
     yield "The package is `trainshape.v1`. [Errors](errors.md) have a page of their own.\n"
@@ -86,22 +72,20 @@ def _api(protos: list[_Proto]) -> Iterator[str]:
             rows = [
                 (
                     f"`{method.name}`",
-                    ROLES[method.name].name.lower(),
+                    *_access(method.name),
                     _link(method.input_type),
                     "a stream of " * method.server_streaming + _link(method.output_type),
                     text,
                 )
                 for method, _, text in proto.parts(service, path, "method")
             ]
-            yield from _table("RPC,Least role,Request,Response,Does", rows)
+            yield from _table("RPC,Lowest role,A token with an account,Request,Response,Does", rows)
     yield "## Messages\n"
     for proto in protos:
         yield from _types(proto, proto.file, (), "message_type", "")
 
 
-def _types(
-    proto: _Proto, owner, path: tuple[int, ...], messages: str, prefix: str
-) -> Iterator[str]:
+def _types(proto: Proto, owner, path: tuple[int, ...], messages: str, prefix: str) -> Iterator[str]:
     for enum, inner, comment in proto.parts(owner, path, "enum_type"):
         yield f"### {prefix}{enum.name}\n\n{comment}\n"
         rows = [(f"`{value.name}`", text) for value, _, text in proto.parts(enum, inner, "value")]
@@ -120,15 +104,14 @@ def _types(
 
 
 def _field_type(field: pb.FieldDescriptorProto, message: pb.DescriptorProto) -> str:
-    for nested in message.nested_type:
-        if nested.options.map_entry and field.type_name.endswith(f".{nested.name}"):
-            return "map of {} to {}".format(*(_field_type(each, nested) for each in nested.field))
+    if entry := map_entry(field, message):
+        return "map of {} to {}".format(*(_field_type(each, message) for each in entry))
     scalar = field.Type.Name(field.type).removeprefix("TYPE_").lower()
     how = "list of " * (field.label == field.LABEL_REPEATED) + "optional " * field.proto3_optional
     return how + (_link(field.type_name) if field.type_name else scalar)
 
 
-def _errors(proto: _Proto) -> Iterator[str]:
+def _errors(proto: Proto) -> Iterator[str]:
     ((message, path, _),) = proto.parts(proto.file, (), "message_type")
     ((enum, path, _),) = proto.parts(message, path, "enum_type")
     _unspecified, *reasons = proto.parts(enum, path, "value")

@@ -29,9 +29,19 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Fail the run if any test skips.")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Whatever starts PostgreSQL or a server process is slow, without having to say so."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        starts = {"postgres_installed", "spawn_server"} & set(item.fixturenames)
+        if starts or parameters.get("new_database") == "postgresql":
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if session.config.getoption("--no-skips") and reporter.stats.get("skipped"):
+    if session.config.getoption("--no-skips") and reporter and reporter.stats.get("skipped"):
         reporter.write_line("\n--no-skips: a test was skipped, so this run fails", red=True)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 

@@ -55,6 +55,7 @@ def test_the_comparison_can_fail():
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(text_of(page))], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_a_page_runs_as_shown(page, start_server, tmp_path, request):
     blocks = BLOCK.findall(text_of(page))
     if any("$ grpcurl" in block for _, block in blocks):

@@ -1,34 +1,35 @@
 """What is generated is current, and the reference names every reason."""
 
-import ast
 import re
 from pathlib import Path
 
+import pytest
+from packaging.version import Version
+
 from scripts import generate, reference
-from trainshape.v1.errors_pb2 import Errors
+from trainshape.v1.enums import Reason
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "service/trainshape"
-NOT_REASONS = re.compile(
-    "CUDA_|TRAINSHAPE_|GRPC_|PROMETHEUS_|SQLITE_|.*_TRAINER|FORWARD_ONLY|BEST_FIT|ZIGZAG_"
-    "|FEWEST_|SMALLEST_|HIGHEST_|INVALID_ARGUMENT|NOT_FOUND|FAILED_PRE|PERMISSION_|RESOURCE_|DEADLINE_"
-)
 
 
 def contents(folder):
-    return {path.name: path.read_text(encoding="utf-8") for path in folder.glob("*_pb2*")}
+    return {path.name: path.read_text(encoding="utf-8") for path in folder.glob("[!_]*.py*")}
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not generate.LOWEST_PYTHON.exists(), reason="needs `make lowest`")
 def test_the_generated_code_is_current(tmp_path):
-    generate.generate(tmp_path, [])
+    generate.generate(tmp_path)
     assert contents(tmp_path / "trainshape/v1") == contents(PACKAGE / "v1"), "run `make generate`"
 
 
-def test_the_lower_bounds_admit_no_runtime_older_than_the_generator():
+def test_the_lower_bounds_admit_no_runtime_older_than_the_compiler():
     project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
     code = "".join(contents(PACKAGE / "v1").values())
-    assert f'"protobuf>={re.search("Protobuf Python Version: (.*)", code)[1]}"' in project
-    assert '"grpcio>={}"'.format(re.search("GENERATED_VERSION = '(.*)'", code)[1]) in project
+    for package, stamp in [("protobuf", "Python Version: "), ("grpcio", "GENERATED_VERSION = '")]:
+        lowest = re.search(f'"{package}>=([0-9.]+)"', project)[1]
+        assert Version(lowest) >= Version(re.search(f"{stamp}([0-9.]+)", code)[1])
 
 
 def test_the_reference_is_current():
@@ -37,15 +38,9 @@ def test_the_reference_is_current():
         assert written == text, "run `make generate`"
 
 
-def test_every_reason_in_the_source_is_documented_and_no_other():
-    sources = [path for path in PACKAGE.rglob("*.py") if "_pb2" not in path.name]
-    words = {
-        node.value
-        for path in sources
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if isinstance(node, ast.Constant) and isinstance(node.value, str)
-    }
-    documented = set(Errors.Reason.keys()) - {"REASON_UNSPECIFIED"}
-    reasons = {word for word in words if re.fullmatch("[A-Z]+(_[A-Z]+)+", word)}
-    assert {word for word in reasons - documented if not NOT_REASONS.match(word)} == set()
-    assert documented <= words
+def test_every_reason_is_used_and_none_as_bare_text():
+    sources = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "v1"]
+    text = "".join(path.read_text(encoding="utf-8") for path in sources)
+    assert set(re.findall(r"\bReason\.([A-Z_]+)", text)) == set(Reason)
+    # INTERNAL is a status code too.
+    assert set(re.findall('"([A-Z_]+)"', text)) & set(Reason) == {"INTERNAL"}

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.servers import command_in
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -14,10 +16,11 @@ ROOT = Path(__file__).parent.parent
     ("module", "unwanted"),
     [
         *((name, "grpc sqlalchemy torch") for name in ("slots", "launch", "unshard", "batching")),
-        ("client", "sqlalchemy numpy"),
+        ("client", "sqlalchemy alembic psycopg sqlite3 numpy ml_dtypes typer click rich yaml"),
         ("cli.app", "sqlalchemy numpy grpc"),
     ],
 )
+@pytest.mark.slow
 def test_an_import_loads_only_what_it_needs(module, unwanted):
     code = f"import sys, trainshape.{module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
@@ -30,11 +33,7 @@ def test_a_wheel_built_from_the_sdist_serves_all_three_services(tmp_path, spawn_
     (wheel,) = tmp_path.glob("*.whl")
     site = tmp_path / "site"
     zipfile.ZipFile(wheel).extractall(site)
-    code = (
-        f"import sys; sys.path.insert(0, {str(site)!r}); from trainshape.cli import app; "
-        f"assert app.__file__.startswith({str(site)!r}); app.main()"
-    )
-    client = spawn_server("--starter", command=[sys.executable, "-c", code]).client()
+    client = spawn_server("--starter", command=command_in(site)).client()
     assert len(list(client.list_versions())) == 592
     job = {"base_model": "Qwen/Qwen3-8B", "accelerator_type": "H100"}
     assert client.select_shape(**job).version.validated

@@ -6,6 +6,8 @@ from benchmarks import loadtest
 from trainshape.catalog import selector
 from trainshape.manifest import starter_catalog
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def server(start_server):

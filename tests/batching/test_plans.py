@@ -57,6 +57,7 @@ def requests(draw):
 
 @settings(max_examples=500)
 @given(requests())
+@pytest.mark.slow
 def test_every_plan_keeps_the_promises_and_follows_its_rule(request):
     lengths, ranks = request["sample_lengths"], request["data_parallel_size"] or 1
     queued = reference.queue_batches(request)

@@ -14,6 +14,7 @@ LENGTHS = [1, *range(2, 64, 3), *[16] * 9]
 
 @pytest.mark.skipif(find_spec("torch") is None, reason="torch is not installed")
 @pytest.mark.parametrize("strategy", Strategy)
+@pytest.mark.slow
 def test_two_gloo_ranks_finish_together_and_see_each_sample_once(strategy, tmp_path):
     unsplit = len(plan_batches(LENGTHS, 64, strategy=strategy))
     assert unsplit % 2 == 1, "dealt out as they are, these batches would hang a rank"

@@ -4,6 +4,7 @@ import pytest
 
 from tests.batching import reference
 from trainshape.domain.errors import InvalidArgument, TrainshapeError
+from trainshape.server.services import plans
 from trainshape.v1.batching_pb2 import PlanBatchesRequest
 from trainshape.wire import batching
 
@@ -11,7 +12,7 @@ SHAPE = "accounts/acme/trainingShapes/small/versions/1"
 
 
 def answer(context_length=None, **fields):
-    return batching.plan_batches(PlanBatchesRequest(**fields), context_length)
+    return plans.plan_batches(PlanBatchesRequest(**fields), context_length)
 
 
 @reference.every_case
@@ -55,7 +56,7 @@ def test_too_many_samples_are_refused_before_anything_else():
 
 
 def test_a_plan_that_can_never_fit_a_message_is_refused_without_planning(monkeypatch):
-    monkeypatch.delattr(batching, "plan_checked")
+    monkeypatch.delattr(plans, "plan_checked")
     with pytest.raises(InvalidArgument, match="limit of 64 MiB") as raised:
         answer(sample_lengths=[5000] * 5_000_000, token_budget=8192, strategy="QUEUE")
     assert raised.value.reason == "LIMIT_EXCEEDED"

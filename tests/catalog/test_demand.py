@@ -3,6 +3,8 @@
 import random
 from contextlib import suppress
 
+import pytest
+
 from tests.support.catalogs import B200, MODEL, RUN, apply, revision, selected, shape, version_name
 from tests.support.random_catalogs import fill, random_change, random_request
 from tests.support.servers import eventually
@@ -98,6 +100,7 @@ def test_a_dry_run_shows_who_would_break_move_or_be_fixed(client):
     assert len(pull.broken) == 3
 
 
+@pytest.mark.slow
 def test_a_dry_run_finds_exactly_the_requests_that_the_real_change_moves(client):
     """It reads only the demand that a change can touch, so this checks that it misses none."""
     rng = random.Random(11)

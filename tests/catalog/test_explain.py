@@ -91,7 +91,7 @@ def test_on_random_requests_it_agrees_with_selection_and_every_hint_succeeds(cli
     rng = random.Random(7)
     fill(client, rng)
     hints = 0
-    for _ in range(120):
+    for _ in range(200):
         request = random_request(rng)
         explanation = client.explain_selection(request=request)
         if explanation.HasField("selection"):

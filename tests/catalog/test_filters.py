@@ -75,6 +75,7 @@ def random_filter(rng, depth):
     return f"({f' {kind} '.join(texts)})", lambda version: combine(test(version) for test in tests)
 
 
+@pytest.mark.slow
 def test_random_filters_agree_with_a_plain_evaluation(catalog):
     client, versions = catalog
     rng = random.Random(5)

@@ -15,9 +15,9 @@ from tests.support.catalogs import (
     version_name,
 )
 from trainshape.client import Aborted, FailedPrecondition, NotFound, NoTrainingConfiguration
+from trainshape.domain import snapshots
 from trainshape.domain.snapshots import digest_of
 from trainshape.v1.resources_pb2 import Snapshot
-from trainshape.wire.resources import read_snapshot
 
 A = shape_name("a")
 V1, V2, V3 = (version_name("a", number) for number in (1, 2, 3))
@@ -85,7 +85,7 @@ def test_the_same_snapshot_in_any_spelling_is_the_same_version(client):
 def test_the_digest_is_fixed_for_good():
     """Stored digests depend on it: the SHA-256 of the stated fields, as sorted compact JSON."""
     written = snapshot(trainer_sharding_scheme={"tensor_parallelism": 2}, labels={"é": ""})
-    assert digest_of(read_snapshot(Snapshot(**written))) == (
+    assert digest_of(snapshots.Snapshot.of(Snapshot(**written))) == (
         "6ab01f26f44d3556d2a0b81a874d93baa1aa9ed745e47d4fbca8962a9b3703df"
     )
 

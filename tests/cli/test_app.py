@@ -1,8 +1,10 @@
 """What holds for every command."""
 
+import json
+
 import pytest
 
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 from trainshape.cli.app import build
 
 COMMANDS = build().commands
@@ -73,3 +75,41 @@ def test_a_new_token_opens_a_server_that_reads_its_file(cli, tmp_path, start_ser
     target = start_server(tokens=tokens).target
     assert cli("demand", "--target", target, "--token", operator).status == 0
     assert "needs the role operator" in cli("demand", "--target", target, "--token", reader).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "code", "reason"),
+    [
+        (["select", "absent"], 1, "NOT_FOUND", "NO_TRAINING_CONFIGURATION"),
+        (["select", "m", "--accelerator", "A100"], 1, "INVALID_ARGUMENT", "AMBIGUOUS_ACCELERATOR"),
+        (["select", "m\udcff"], 1, "INVALID_ARGUMENT", "INVALID_REQUEST"),
+        (["slots", "--pool", "a:1", "--include", "b"], 1, "INVALID_ARGUMENT", "UNKNOWN_HOST"),
+        (["slots", "--hostfile", "absent"], 1, "INVALID_ARGUMENT", "INVALID_FILE"),
+        (["apply", "absent.yaml"], 1, "INVALID_ARGUMENT", "INVALID_FILE"),
+        (["revoke"], 2, "INVALID_ARGUMENT", "INVALID_USAGE"),
+        (["select", "m", "--no-such-option"], 2, "INVALID_ARGUMENT", "INVALID_USAGE"),
+    ],
+)
+def test_with_json_an_error_is_json(
+    cli, starter_server, monkeypatch, arguments, status, code, reason
+):
+    monkeypatch.setenv("TRAINSHAPE_TARGET", starter_server.target)
+    by_flag = cli(*arguments, "--json")
+    monkeypatch.setenv("TRAINSHAPE_JSON", "true")
+    for ran in (by_flag, cli(*arguments)):
+        assert (ran.status, ran.stdout) == (status, "")
+        error = json.loads(ran.stderr)["error"]
+        assert (error["code"], error["reason"]) == (code, reason)
+        assert error["message"]
+
+
+def test_a_json_error_has_what_the_server_said(cli, starter_server):
+    ran = cli("select", "m", "--accelerator", "A100", "--target", starter_server.target, "--json")
+    error = json.loads(ran.stderr)["error"]
+    assert error["metadata"] == {"likely_types": "NVIDIA_A100_40GB, NVIDIA_A100_80GB"}
+    assert error["request_id"]
+
+
+def test_a_scripts_own_json_option_is_not_ours(cli):
+    ran = cli("launch", "m", "--pool", "a:1", "--pool", "b", "--", "train.py", "--json")
+    assert (ran.status, ran.stderr[:6]) == (2, "Usage:")

@@ -4,9 +4,9 @@ import json
 import numpy as np
 import pytest
 
-from trainshape.cli.output import print_json
+from trainshape.display.output import print_json
+from trainshape.server.services.plans import plan_batches
 from trainshape.v1.batching_pb2 import PlanBatchesRequest
-from trainshape.wire.batching import plan_batches
 
 LENGTHS = [120, 1500, 1]
 
@@ -115,7 +115,7 @@ def test_a_named_column_must_be_there(batches, content):
 def test_a_file_that_is_wrong_or_ambiguous_is_refused_with_the_cause(batches, content, cause):
     ran = batches(content, *ALONE)
     assert (ran.status, ran.stdout) == (1, "")
-    assert cause in ran.stderr
+    assert cause in json.loads(ran.stderr)["error"]["message"]
 
 
 @pytest.mark.parametrize(

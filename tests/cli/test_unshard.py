@@ -120,7 +120,10 @@ def test_wrong_usage(cli, arguments):
     assert cli("unshard", "v[tp] h", *arguments.split()).status == 2
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
+FLOAT8 = [f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", *FLOAT8])
 def test_safetensors_keep_their_name_and_bits(cli, dtype):
     full = FULL.astype(dtype)
     for rank, shard in enumerate(np.split(full, 2, axis=1)):

@@ -1,7 +1,6 @@
 """Both clients: every RPC, deadlines, retries, paging and the watch."""
 
 import asyncio
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ import grpc
 import pytest
 
 from tests.support.catalogs import MODEL, apply, refused, shape, version_name
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 from trainshape.client import (
     AsyncClient,
     Client,
@@ -19,8 +18,8 @@ from trainshape.client import (
     NoTrainingConfiguration,
     Unavailable,
 )
-from trainshape.server.app import CATALOG, PLANNING, SELECTION
 from trainshape.v1.catalog_pb2 import ListVersionsRequest
+from trainshape.wire.rpcs import CATALOG
 
 
 @contextmanager
@@ -49,14 +48,6 @@ def flaky(*outcomes):
             yield client, calls
     finally:
         server.stop(None)
-
-
-def test_every_rpc_is_a_method_of_both_clients():
-    for service in (CATALOG, SELECTION, PLANNING):
-        for method in service.methods:
-            name = re.sub("(?<=.)(?=[A-Z])", "_", method.name).lower()
-            for kind in (Client, AsyncClient):
-                assert getattr(kind, name).path == f"/{service.full_name}/{method.name}"
 
 
 def test_a_read_is_retried_within_one_deadline_and_only_so_often():
@@ -88,8 +79,9 @@ def test_mistakes_are_named_before_anything_is_sent():
     with Client(target, retries=0) as client:
         with pytest.raises(TypeError, match="SelectShapeRequest"):
             client.select_shape(MODEL)
-        with pytest.raises(ValueError, match="acelerator"):
-            client.select_shape(acelerator="H100")
+        for kind in (TypeError, ValueError):
+            with pytest.raises(kind, match="acelerator"):
+                client.select_shape(acelerator="H100")
         with pytest.raises(Unavailable, match=target):
             client.get_coverage()
 
@@ -103,7 +95,7 @@ def test_paging_leaves_the_callers_request_alone(start_server):
 
 
 def test_the_async_client_selects_pages_and_resumes_a_watch(start_server, loop):
-    first = start_server()
+    first = start_server(listen=f"127.0.0.1:{free_port()}")
     accelerator = {"accelerator_type": "X", "aliases": ["ours"]}
     apply(first.client(), shape("a"), shape("b", accelerator_type="X"), accelerators=[accelerator])
 

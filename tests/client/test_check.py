@@ -13,7 +13,12 @@ from trainshape.v1.selection_pb2 import BatchSelectShapesResponse, SelectShapeRe
 
 VERSION = {
     "name": version_name("a"),
-    "snapshot": snapshot(node_count=2, deployment_shape_version="d1/versions/1"),
+    "snapshot": snapshot(
+        node_count=2,
+        deployment_shape_version="d1/versions/1",
+        parameter_count=8,
+        trainer_sharding_scheme={"tensor_parallelism": 4},
+    ),
     "state": "VALIDATED",
     "latest_validated": True,
     "public": True,
@@ -75,6 +80,8 @@ def liar():
         ({}, {"version": {"latest_validated": False}}, "state"),
         ({"training_shape": version_name("a")}, {"version": {"state": "REVOKED"}}, "state"),
         ({}, {"alternatives": [{**VERSION, "state": "DRAFT"}]}, "state"),
+        ({"base_model": "x", "model": {"parameter_count": 13}}, {"match": "DERIVED"}, "model"),
+        ({"base_model": "x", "model": {"num_attention_heads": 6}}, {"match": "DERIVED"}, "model"),
         ({}, {"stale": True}, "max_staleness"),
     ],
 )

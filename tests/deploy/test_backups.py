@@ -12,6 +12,8 @@ from tests.support.postgres import find_binaries
 from tests.support.servers import clean_environment
 from trainshape.client import NoTrainingConfiguration
 
+pytestmark = pytest.mark.slow
+
 LAST_REVISION = 4
 
 

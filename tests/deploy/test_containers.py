@@ -9,8 +9,8 @@ from unittest import mock
 from tests.deploy.files import document, text
 from tests.support.servers import eventually
 from trainshape.cli.app import build
+from trainshape.server.runtime.workers import _EXIT_SECONDS
 from trainshape.server.settings import Settings
-from trainshape.server.workers import _EXIT_SECONDS
 
 DOCKERFILE = text("Dockerfile")
 COMPOSED = document("compose.yaml")["services"]["trainshape"]

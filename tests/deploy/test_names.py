@@ -17,9 +17,9 @@ from tests.deploy.files import (
     text,
 )
 from trainshape.cli.app import build
-from trainshape.server.access import ROLES
 from trainshape.store.aio import MAX_CONNECTIONS
 from trainshape.telemetry.metrics import Metrics
+from trainshape.wire.rpcs import SERVICES
 
 COMMANDS = build().commands
 FLAGS = {
@@ -86,7 +86,8 @@ def test_the_runbook_advises_on_every_alert_and_only_with_real_names():
 
 def test_alerts_ask_for_real_metrics_labels_and_values():
     labels = metric_labels()
-    values = {"method": set(ROLES), "code": set(grpc.StatusCode.__members__)}
+    methods = {name for service in SERVICES for name in service.methods_by_name}
+    values = {"method": methods, "code": set(grpc.StatusCode.__members__)}
     selectors = re.findall(r"(trainshape_\w+)(?:\{(.*?)\})?", text(ALERTS))
     assert len(selectors) > len(RULES)
     for series, matchers in selectors:

@@ -3,6 +3,7 @@
 import itertools
 import time
 
+from tests.support.ports import free_port
 from tests.support.servers import ServerProcess
 
 _FREEZE_SECONDS = 4.5
@@ -18,7 +19,7 @@ class Cluster:
         self._postgres = postgres
         self._turns = itertools.cycle([0, 1])
         self._replicas = {}
-        self.targets = ["127.0.0.1:0"] * 2
+        self.targets = [f"127.0.0.1:{free_port()}" for _ in range(2)]
 
     def __enter__(self):
         self._start(0, 1)

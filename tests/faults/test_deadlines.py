@@ -3,11 +3,15 @@
 import threading
 import time
 
+import pytest
+
 from tests.faults.probes import Connection, sessions_waiting_for_locks, status, writes_held_up
 from tests.support.catalogs import apply, shape, version_name
 from tests.support.servers import eventually
 from trainshape.v1.catalog_pb2 import ExportCatalogRequest
 from trainshape.wire import resources
+
+pytestmark = pytest.mark.slow
 
 
 def ended_calls(server, method):

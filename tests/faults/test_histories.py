@@ -1,9 +1,13 @@
 """Callers race on two replicas through every fault, and their history keeps every promise."""
 
+import pytest
+
 from tests.faults.callers import Callers
 from tests.faults.checker import broken_promises
 from tests.faults.cluster import Cluster
 from tests.faults.history import FAILURES, OK, ListLatest, Select
+
+pytestmark = pytest.mark.slow
 
 
 def test_on_sqlite(tmp_path):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import psycopg
+import pytest
 
 from tests.faults.probes import (
     Connection,
@@ -13,6 +14,8 @@ from tests.faults.probes import (
 )
 from tests.support.catalogs import apply, revision, shape, version_name
 from tests.support.servers import eventually
+
+pytestmark = pytest.mark.slow
 
 
 def test_on_postgresql(spawn_server, start_server, postgres):

@@ -17,6 +17,8 @@ from tests.faults.probes import (
 from tests.support.catalogs import apply, revision, selected, shape, version_name
 from tests.support.servers import ServerProcess, eventually
 
+pytestmark = pytest.mark.slow
+
 MAX_PENDING = 16
 HUGE = 1_000_000
 """Samples in a plan that takes far longer than a test needs to catch its process."""
@@ -115,3 +117,16 @@ def test_a_watcher_that_stops_reading_holds_up_nobody_and_misses_nothing(server,
 
         for watch in stalled:
             assert [next(watch).revision - start for _ in range(5)] == [1, 2, 3, 4, 5]
+
+
+def test_plans_that_pass_their_deadlines_leave_no_thread_or_descriptor(server, connection):
+    process = psutil.Process(server.process.pid)
+
+    def give_up(times):
+        for _ in range(times):
+            assert status(connection.start_plan(HUGE, timeout=0.15)) == "DEADLINE_EXCEEDED"
+        assert status(connection.start_plan(10_000)) == "OK"
+        return process.num_threads() + process.num_fds()
+
+    before = give_up(3)
+    assert give_up(15) < before + 10

@@ -1,8 +1,12 @@
 """Several servers on one database."""
 
+import pytest
+
 from tests.support.catalogs import apply, refused, revision, selected, shape, version_name
 from trainshape.client import NoTrainingConfiguration
 from trainshape.manifest import starter_catalog
+
+pytestmark = pytest.mark.slow
 
 
 def test_replicas_start_together_and_never_answer_behind_a_write(spawn_server, new_database):

@@ -8,7 +8,6 @@ run_nodes([node.shell for node in plan.nodes], tmp_path)
 import contextlib
 import importlib.util
 import os
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -16,6 +15,10 @@ import time
 
 import psutil
 import pytest
+
+from trainshape.client import SelectShapeResponse, Snapshot
+from trainshape.launch import plan_launch
+from trainshape.wire.launch import write_launch
 
 
 def needs(*packages):
@@ -29,10 +32,10 @@ def loopback_hostfile(node_count, slot_count):
     return f"127.0.0.[1-{node_count}] slots={slot_count}\n"
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def launch_response(snapshot, slots, script):
+    """What PlanLaunch answers when it has selected this snapshot."""
+    plan = plan_launch("shapes/tiny/versions/1", Snapshot(**snapshot), slots, script)
+    return write_launch(SelectShapeResponse(), plan)
 
 
 def run_nodes(shell_lines, folder, timeout=240):

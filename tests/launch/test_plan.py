@@ -54,7 +54,7 @@ def test_the_groups_are_megatrons(case):
 
 
 def test_every_starter_shape_on_a_gpu_fills_its_mesh_exactly_once():
-    columns = ["node_count", "accelerator_count", *ShardingScheme._fields[:4]]
+    columns = ["node_count", "accelerator_count", *ShardingScheme.__struct_fields__[:4]]
     layouts = {
         tuple(int(row[column] or 0) for column in columns)
         for row in csv.DictReader(STARTER_SHAPES.read_text(encoding="utf-8").splitlines())

@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 from google.protobuf import json_format
 
-from tests.launch.processes import free_port, loopback_hostfile, needs, run_nodes
+from tests.launch.processes import launch_response, loopback_hostfile, needs, run_nodes
+from tests.support.ports import free_port
 from trainshape.launch import Launcher, Script
 from trainshape.slots import resolve_slots
-from trainshape.v1.selection_pb2 import SelectShapeResponse
-from trainshape.wire.launch import plan_launch
+
+pytestmark = pytest.mark.slow
 
 WORKER = str(Path(__file__).with_name("worker.py"))
 ARGUMENTS = [
@@ -38,8 +39,8 @@ ARGUMENTS = [
 def test_the_launcher_starts_the_planned_job(launcher, tmp_path):
     scheme = {"tensor_parallelism": 2}
     snapshot = {"node_count": 2, "accelerator_count": 2, "trainer_sharding_scheme": scheme}
-    plan = plan_launch(
-        SelectShapeResponse(version={"name": "shapes/tiny/versions/1", "snapshot": snapshot}),
+    plan = launch_response(
+        snapshot,
         resolve_slots(loopback_hostfile(2, 8), include="127.0.0.1:4,6@127.0.0.2:1-3"),
         Script([WORKER, *ARGUMENTS], launcher, free_port()),
     )

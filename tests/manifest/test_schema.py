@@ -4,25 +4,32 @@ import jsonschema
 import pytest
 import yaml
 
+from scripts.json_schema import json_schema
 from tests.manifest.helpers import EXAMPLE, ROOT
-from trainshape.data import builtin_accelerators
+from trainshape.data import CATALOG_SCHEMA, builtin_accelerators
 from trainshape.manifest import dump, starter_catalog
-from trainshape.manifest.schema import json_schema
-from trainshape.wire.resources import write_accelerator
+from trainshape.v1.resources_pb2 import Accelerator
 
 TEXT = EXAMPLE.read_text(encoding="utf-8")
 
 
-def test_the_published_schema_is_current():
+@pytest.fixture(scope="module")
+def schema():
+    return json.loads(CATALOG_SCHEMA.read_text(encoding="utf-8"))
+
+
+def test_the_published_schema_is_current(schema):
     published = json.loads((ROOT / "docs/catalog.schema.json").read_text(encoding="utf-8"))
-    assert published == json_schema(), "run: trainshape schema > docs/catalog.schema.json"
+    assert published == schema == json_schema(), "run `make generate`"
 
 
-def test_the_example_and_an_export_keep_to_it():
+@pytest.mark.slow
+def test_the_example_and_an_export_keep_to_it(schema):
     catalog = starter_catalog()
-    catalog.accelerators.extend(map(write_accelerator, builtin_accelerators().by_type.values()))
+    builtin = builtin_accelerators().by_type.values()
+    catalog.accelerators.extend(Accelerator(**each.stated()) for each in builtin)
     for text in (TEXT, dump(catalog)):
-        jsonschema.validate(yaml.load(text, yaml.CSafeLoader), json_schema())
+        jsonschema.validate(yaml.load(text, yaml.CSafeLoader), schema)
 
 
 @pytest.mark.parametrize(
@@ -36,6 +43,6 @@ def test_the_example_and_an_export_keep_to_it():
         ("accounts/acme/", "acme/"),
     ],
 )
-def test_it_catches_a_mistake(right, wrong):
+def test_it_catches_a_mistake(schema, right, wrong):
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(yaml.safe_load(TEXT.replace(right, wrong)), json_schema())
+        jsonschema.validate(yaml.safe_load(TEXT.replace(right, wrong)), schema)

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import pytest
 
-from tests.support.random_catalogs import fill, random_request
+from tests.support.random_catalogs import QUANTIZED, fill, random_request
 from trainshape.client import NoTrainingConfiguration
 from trainshape.domain.jobs import canonical_job, criteria_of
 from trainshape.selection.constraints import failures
@@ -15,7 +15,9 @@ from trainshape.store.database import Database
 from trainshape.store.reader import Listing, Reader
 from trainshape.v1 import resources_pb2 as pb
 from trainshape.v1.selection_pb2 import SelectShapeRequest
-from trainshape.wire.selection import read_ask
+from trainshape.wire.selection import read_selection
+
+pytestmark = pytest.mark.slow
 
 
 def match_rank(request, snapshot, models):
@@ -26,10 +28,16 @@ def match_rank(request, snapshot, models):
         parent = models[parent].derived_from if parent in models else ""
     if snapshot.base_model == request.base_model:
         return 1
+    tp = max(snapshot.trainer_sharding_scheme.tensor_parallelism, 1)
     if snapshot.base_model in lineage:
-        return 2
+        tuned = [model, *(models[name] for name in lineage[:-1])]
+        sizes = [each.parameter_count for each in tuned if each.parameter_count][:1]
+        heads = [each.num_attention_heads for each in tuned if each.num_attention_heads][:1]
+        largest = 1.5 * snapshot.parameter_count or float("inf")
+        fits = all(size <= largest for size in [*sizes, request.model.parameter_count])
+        if fits and not any(count % tp for count in [*heads, request.model.num_attention_heads]):
+            return 2
     if request.allow_compatible and model.model_type and model.parameter_count:
-        tp = max(snapshot.trainer_sharding_scheme.tensor_parallelism, 1)
         size = Fraction(snapshot.parameter_count, model.parameter_count)
         if snapshot.model_type == model.model_type and 1 <= size <= 1.5:
             return None if model.num_attention_heads % tp else 3
@@ -83,7 +91,7 @@ def brute_force(request, versions, models):
         found.sort(key=lambda v: v.snapshot.node_count * v.snapshot.accelerator_count)
     if request.ranking == request.HIGHEST_THROUGHPUT:
         found.sort(key=lambda v: v.evidence.tokens_per_second_per_accelerator, reverse=True)
-    found.sort(key=lambda v: v.snapshot.base_model_weight_precision[-2:] not in ("", "16", "32"))
+    found.sort(key=lambda v: v.snapshot.base_model_weight_precision in QUANTIZED)
     for name in reversed([request.accelerator_type, *request.alternative_accelerator_types]):
         found.sort(key=lambda v: v.snapshot.accelerator_type != name)
     found.sort(key=lambda v: match_rank(request, v.snapshot, models))
@@ -103,7 +111,7 @@ def test_filter_recheck_server_and_brute_force_agree(server, client, seed):
         for _ in range(300):
             request = SelectShapeRequest(**random_request(rng), max_alternatives=10)
             expected = brute_force(request, listed, models)
-            job = canonical_job(read_ask(request).job, reference.accelerators)
+            job = canonical_job(read_selection(request).job, reference.accelerators)
             criteria = criteria_of(job, reference)
             by_sql = {
                 each.name for each in reader.found_by(fitting_versions(reader.revision, criteria))

@@ -119,3 +119,18 @@ def test_a_batch_answers_in_order_at_one_revision_or_not_at_all(server, client):
     with pytest.raises(NoTrainingConfiguration):
         client.batch_select_shapes(requests=[*pair, {"base_model": MODEL, "lora_rank": 4}])
     assert [line["mode"] for line in server.logs("shape_selection_failed")] == ["LORA_TRAINER"]
+
+
+def test_a_fine_tune_that_contradicts_its_parents_shape_is_told_apart_from_an_unknown_one(
+    server, client
+):
+    parent = {"base_model": MODEL, "parameter_count": 8 * 10**9, "num_attention_heads": 32}
+    apply(client, shape("a", trainer_sharding_scheme={"tensor_parallelism": 8}), models=[parent])
+    facts = {"derived_from": MODEL, "parameter_count": 70 * 10**9, "num_attention_heads": 28}
+    assert selected(client, "x", model={"derived_from": MODEL}) == version_name("a")
+    with pytest.raises(NoTrainingConfiguration):
+        selected(client, "x", model=facts)
+    (line,) = server.logs("shape_selection_failed")
+    assert line["rejected"] == {"model": 1}
+    explanation = client.explain_selection(request={"base_model": "x", "model": facts})
+    assert [each.failed for each in explanation.candidates] == [["model"]]

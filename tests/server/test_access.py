@@ -8,9 +8,11 @@ from tests.support.catalogs import MODEL, apply, refused, selected, shape, shape
 from tests.support.servers import LocalServer
 from trainshape.client import NotFound, NoTrainingConfiguration, PermissionDenied, Unauthenticated
 from trainshape.domain.callers import Caller, Role
-from trainshape.server import access
-from trainshape.server.app import CATALOG, PLANNING, SELECTION
-from trainshape.server.tokens import new_token, read_tokens, token_digest
+from trainshape.server.access.authentication import Authenticator
+from trainshape.server.access.tokens import new_token, read_tokens, token_digest
+from trainshape.server.rpc.policy import Policy
+from trainshape.server.services.catalog import CatalogService
+from trainshape.wire.rpcs import CATALOG, PLANNING, SELECTION
 
 METHODS = [method for service in (CATALOG, SELECTION, PLANNING) for method in service.methods]
 MIN_ROLE = {
@@ -70,10 +72,30 @@ def test_every_rpc_has_its_role_and_checks_it_before_the_request(server, method)
         assert status_of(server, method, bad) == "UNAUTHENTICATED"
 
 
-def test_an_rpc_with_no_role_is_denied_to_an_editor(server, monkeypatch):
-    monkeypatch.delitem(access.ROLES, "GetCoverage")
-    with refused("ROLE_TOO_LOW", kind=PermissionDenied):
-        as_caller(server, "editor").get_coverage()
+def test_an_rpc_that_declares_no_access_stops_the_server_from_starting(start_server, monkeypatch):
+    monkeypatch.delattr(CatalogService.get_coverage, "policy")
+    with pytest.raises(TypeError, match="GetCoverage has no method that @rpc gives a role"):
+        start_server()
+
+
+@pytest.mark.parametrize("path", ["acount", "account.name", ""])
+def test_so_does_one_that_names_an_account_field_it_lacks(start_server, monkeypatch, path):
+    monkeypatch.setattr(CatalogService.get_coverage, "policy", Policy(Role.READER, path))
+    with pytest.raises(TypeError, match="GetCoverageRequest has no field"):
+        start_server()
+
+
+def test_an_rpc_that_cannot_confine_a_caller_refuses_one_that_has_an_account(server, monkeypatch):
+    """No token has both an account and a role above reader, so this one is made up."""
+
+    async def identify(*_arguments):
+        return Caller("acme", Role.EDITOR, "acme")
+
+    monkeypatch.setattr(Authenticator, "identify", identify)
+    for method in METHODS:
+        for_readers = method.name in MIN_ROLE["reader"].split()
+        expected = "INVALID_ARGUMENT" if for_readers else "PERMISSION_DENIED"
+        assert status_of(server, method, "") == expected, method.name
 
 
 def test_health_needs_no_token_and_reflection_does(server, grpcurl):

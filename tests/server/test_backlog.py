@@ -4,11 +4,12 @@ import itertools
 import time
 
 import grpc
+import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from benchmarks.driver import Driver
 from tests.support.catalogs import MODEL, apply, selected, shape, version_name
-from trainshape.server import backlog
+from trainshape.server.admission import backlog
 from trainshape.v1.selection_pb2 import SelectShapeRequest
 
 REQUEST = SelectShapeRequest(base_model=MODEL).SerializeToString()
@@ -19,8 +20,8 @@ def refusals(server):
 
 
 def test_open_streams_are_no_backlog(start_server, monkeypatch):
-    monkeypatch.setattr(backlog, "_CALLS_BETWEEN_LOOKS", 0)
-    monkeypatch.setattr(backlog, "_COUNTS_REMEMBERED", None)
+    monkeypatch.setattr(backlog, "_CALLS_BETWEEN_SAMPLES", 0)
+    monkeypatch.setattr(backlog, "_WINDOW_TICKS", None)
     server = start_server(max_pending=4)
     client = server.client(retries=0)
     apply(client, shape("a"))
@@ -33,6 +34,7 @@ def test_open_streams_are_no_backlog(start_server, monkeypatch):
         assert {selected(client) for _ in range(20)} == {version_name("a")}
 
 
+@pytest.mark.slow
 def test_a_flood_past_every_bound_is_shed_and_leaves_no_trace(start_server):
     server = start_server(max_pending=32)
     apply(server.client(), shape("a"))
@@ -42,6 +44,6 @@ def test_a_flood_past_every_bound_is_shed_and_leaves_no_trace(start_server):
         assert flood.calls == 6000
         assert len(flood.failure_latencies) > refused > 0, "both Python and the core refuse calls"
         # channelz never sees the dropped calls end. They must not count for long.
-        time.sleep(3 * backlog._COUNT_SECONDS * backlog._COUNTS_REMEMBERED)
+        time.sleep(3 * backlog._TICK_SECONDS * backlog._WINDOW_TICKS)
         calm = driver.closed_loop(itertools.repeat(REQUEST, 600), 60, callers=8)
     assert (len(calm.latencies), calm.failure_latencies) == (600, [])

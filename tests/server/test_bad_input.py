@@ -22,8 +22,8 @@ from tests.support.catalogs import (
 )
 from tests.support.servers import LocalServer
 from trainshape.client import Internal
-from trainshape.server.app import CATALOG, PLANNING, SELECTION
 from trainshape.store import candidates
+from trainshape.wire.rpcs import CATALOG, PLANNING, SELECTION
 
 
 @pytest.fixture(scope="module")
@@ -188,6 +188,7 @@ def scramble(message, rng, depth=3):
 
 
 @pytest.mark.parametrize("method", UNARY, ids=lambda method: method.name)
+@pytest.mark.slow
 def test_no_request_is_an_internal_error(server, method):
     rng = random.Random(method.name)
     assert raw(server, method, b"\xff\xff").code() is grpc.StatusCode.INVALID_ARGUMENT

@@ -10,10 +10,10 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from tests.support.catalogs import apply, refused, selected, shape, version_name
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 from tests.support.servers import eventually
 from trainshape.client import PermissionDenied, Unauthenticated, Unavailable
-from trainshape.server import jwts
+from trainshape.server.access import jwts
 
 RSA_KEY = rsa.generate_private_key(65537, 2048)
 EC_KEY = ec.generate_private_key(ec.SECP256R1())
@@ -76,6 +76,7 @@ def test_bad_jwts_are_refused_and_cannot_flood_the_issuer(server, issuer):
         token(aud="another"),
         token(aud=None),
         token(iss="https://issuer.example.evil"),
+        token(iss="https://issuer"),
         token(key=None, algorithm="none"),
         token(key=SECRET, algorithm="HS256", kid="hmac"),
         token(kid="hmac"),
@@ -95,6 +96,7 @@ def test_bad_jwts_are_refused_and_cannot_flood_the_issuer(server, issuer):
     assert issuer.fetches <= 2
 
 
+@pytest.mark.slow
 def test_a_remembered_jwt_still_expires(server):
     expiry = int(time.time()) + 3
     client = server.client(token=token(exp=expiry))

@@ -5,7 +5,7 @@ import pytest
 from tests.slots.cases import CASES
 from trainshape.data import builtin_accelerators
 from trainshape.domain.errors import InvalidArgument, NoTrainingConfiguration
-from trainshape.server.launch import is_large_pool
+from trainshape.server.services.planning import is_large_pool
 from trainshape.v1.slots_pb2 import ResolveSlotsRequest
 
 JOB = {"base_model": "acme/tiny", "accelerator_type": "H100"}
@@ -136,6 +136,7 @@ def test_a_mistake_is_reported_before_a_miss(starter, fields, reason):
     assert refusal.value.reason == reason
 
 
+@pytest.mark.slow
 def test_every_starter_shape_on_a_gpu_gets_a_plan(starter):
     vendors = {name: each.vendor for name, each in builtin_accelerators().by_type.items()}
     planned = 0
@@ -156,6 +157,7 @@ def test_every_starter_shape_on_a_gpu_gets_a_plan(starter):
     assert planned > 500
 
 
+@pytest.mark.slow
 def test_the_largest_launch_fits_a_message_and_a_larger_one_is_refused(client):
     degrees = {"tensor_parallelism": 8, "pipeline_parallelism": 16, "expert_parallelism": 64}
     shapes = [shape("most", 16_384, 8, **degrees), shape("over", 16_385, 8)]

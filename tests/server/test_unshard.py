@@ -28,11 +28,13 @@ def test_refuses(planner, case):
 @pytest.mark.parametrize(
     ("dims", "position"), [("h \0", 2), ("h 💥", 2), ("x" * 100_000, 1024)], ids=range(3)
 )
+@pytest.mark.slow
 def test_any_text_gets_a_position(planner, dims, position):
     with refused("INVALID_DIMS", f"position {position}:"):
         planner.plan_unshard(dims=dims, ranks=[{}])
 
 
+@pytest.mark.slow
 def test_the_most_ranks_and_one_more(planner):
     count = 131_072
     request = PlanUnshardRequest(dims="h[data_parallel_shard]")

@@ -7,9 +7,9 @@ import pytest
 
 from tests.slots.cases import CASES
 from trainshape.domain.errors import InvalidArgument
+from trainshape.server.services import plans
 from trainshape.slots import resolve_slots
 from trainshape.v1.slots_pb2 import ResolveSlotsRequest
-from trainshape.wire import slots as wire
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -17,12 +17,12 @@ def test_case(case):
     request = ResolveSlotsRequest(**case["request"])
     if "error" in case:
         with pytest.raises(InvalidArgument) as refusal:
-            wire.resolve_slots(request)
+            plans.resolve_slots(request)
         assert refusal.value.reason == case["error"]["reason"]
         assert case["error"].get("message_contains", "") in str(refusal.value)
         return
 
-    response = wire.resolve_slots(request)
+    response = plans.resolve_slots(request)
     expected = [(host["hostname"], host["slots"]) for host in case["hosts"]]
     assert [(host.hostname, host.slots) for host in response.hosts] == expected
     assert response.world_size == sum(len(slots) for _, slots in expected)

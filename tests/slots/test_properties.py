@@ -42,6 +42,7 @@ def damaged(draw, valid):
 )
 @settings(max_examples=250)
 @given(data=st.data(), num_nodes=st.integers(0, 2), num_gpus=st.integers(0, 2))
+@pytest.mark.slow
 def test_any_text_gives_an_answer_or_a_listed_reason(field, valid, data, num_nodes, num_gpus):
     fields = {"hostfile": "n1:4" if field == "visible_devices" else "n[1-2]:4"}
     fields[field] = data.draw(damaged(valid))
@@ -85,6 +86,7 @@ def test_including_some_slots_equals_excluding_the_rest(cut):
 @needs("deepspeed")
 @pytest.mark.filterwarnings("ignore:::torch", "ignore:::deepspeed")
 @given(pools_cut_in_two(), st.booleans())
+@pytest.mark.slow
 def test_world_info_is_deepspeeds_own(cut, including):
     from deepspeed.launcher import runner
 

@@ -9,7 +9,7 @@ from google.protobuf.json_format import MessageToDict
 
 from tests.store.released_catalog import NOW, RELEASED, answers
 from tests.support.catalogs import apply, shape, version_name
-from trainshape.manifest import load
+from trainshape.manifest import dump, load
 
 RELEASES = sorted(RELEASED.iterdir())
 
@@ -57,3 +57,21 @@ def test_a_released_database_answers_as_it_did_and_takes_writes(
     ]
     client.select_shape(base_model="acme/base", lora_rank=8, ranking="SMALLEST_CONTEXT")
     assert [each.count for each in client.list_demand()] == [2, 1, 1]
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+def test_a_released_export_rebuilds_an_empty_database_and_is_written_as_it_was(release, client):
+    client.apply_catalog(catalog=load(release / "export.yaml").catalog)
+    assert dump(client.export_catalog()) == (release / "export.yaml").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+def test_a_released_backup_is_restored_and_left_as_it_was(
+    release, new_database, start_server, cli, tmp_path
+):
+    backup, url = tmp_path / "backup.db", new_database()
+    backup.write_bytes(content := gzip.decompress((release / "sqlite.db.gz").read_bytes()))
+    assert cli("copy", "--database", backup, "--to", url).status == 0
+    assert backup.read_bytes() == content
+    recorded = json.loads((release / "answers.json").read_text(encoding="utf-8"))
+    assert holds(answers(start_server(url, clock=lambda: NOW).client()), recorded)

@@ -8,7 +8,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from tests.support.catalogs import refused
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 from trainshape.client import FailedPrecondition
 from trainshape.store import tables
 from trainshape.store.database import Database

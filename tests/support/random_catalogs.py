@@ -7,7 +7,8 @@ TYPES = [H100, H200, B200]
 ACCOUNTS = ["a", "a-b", "b"]
 SHAPES = [f"{account}/s{number}" for account in ACCOUNTS for number in range(24)]
 DEPLOYMENTS = ["d", "d/versions/1", "d/versions/12", "D/versions/1", "d2/versions/1", "_"]
-PRECISIONS = ["", "", "BF16", "bf16", "FP8", "fp32", "É4", "é4"]
+PRECISIONS = ["", "", "BF16", "bf16", "FP8", "fp32", "É4", "é4", "W4A16", "bf16-mixed"]
+QUANTIZED = ["FP8", "W4A16"]
 
 
 def random_model(rng, name):

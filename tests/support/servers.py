@@ -33,6 +33,15 @@ def clean_environment():
     return {key: value for key, value in os.environ.items() if not key.startswith("TRAINSHAPE_")}
 
 
+def command_in(folder):
+    """The `trainshape` command of the package in `folder`, whichever one is installed."""
+    code = (
+        f"import sys; sys.path.insert(0, {str(folder)!r}); from trainshape.cli import app; "
+        f"assert app.__file__.startswith({str(folder)!r}); app.main()"
+    )
+    return [sys.executable, "-c", code]
+
+
 class Loop:
     """The one event loop of the tests: `grpc.aio` doesn't like two in a process."""
 

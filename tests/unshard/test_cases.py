@@ -9,8 +9,8 @@ from google.protobuf import json_format
 from tests.unshard.cases import REBUILT, REFUSED, assert_is_the_error, assert_rebuilds, request_of
 from trainshape import unshard
 from trainshape.domain.errors import InvalidArgument
+from trainshape.server.services import plans
 from trainshape.v1.unshard_pb2 import UnshardStep
-from trainshape.wire import unshard as wire
 
 
 def by_library(case):
@@ -20,7 +20,7 @@ def by_library(case):
 
 
 def by_messages(case):
-    return wire.plan_unshard(request_of(case))
+    return plans.plan_unshard(request_of(case))
 
 
 @pytest.mark.parametrize("plan", [by_library, by_messages])

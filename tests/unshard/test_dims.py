@@ -36,6 +36,7 @@ def near_misses(draw):
 
 @settings(max_examples=1500)
 @given(near_misses() | st.lists(st.sampled_from(_PIECES)).map("".join) | st.text())
+@pytest.mark.slow
 def test_any_text_gives_a_plan_or_a_position(text):
     every_word_an_axis = dict.fromkeys(re.findall(r"\w+", text), (0, 1))
     try:

@@ -4,15 +4,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch.processes import free_port, loopback_hostfile, run_nodes
+from tests.launch.processes import launch_response, loopback_hostfile, run_nodes
+from tests.support.ports import free_port
 from trainshape.domain.errors import InvalidArgument
 from trainshape.launch import Launcher, Script
+from trainshape.server.services.plans import plan_unshard
 from trainshape.slots import resolve_slots
 from trainshape.unshard import execute, mesh, unshard
-from trainshape.v1.selection_pb2 import SelectShapeResponse
 from trainshape.v1.unshard_pb2 import PlanUnshardRequest
-from trainshape.wire.launch import plan_launch
-from trainshape.wire.unshard import plan_unshard
+
+pytestmark = pytest.mark.slow
 
 torch = pytest.importorskip("torch", reason="needs torch")
 
@@ -51,8 +52,8 @@ def layout(kinds):
 def test_dtensors_are_rebuilt_as_full_tensor_does(tmp_path):
     scheme = {"tensor_parallelism": 2}
     snapshot = {"node_count": 2, "accelerator_count": 2, "trainer_sharding_scheme": scheme}
-    launch = plan_launch(
-        SelectShapeResponse(version={"name": "shapes/tiny/versions/1", "snapshot": snapshot}),
+    launch = launch_response(
+        snapshot,
         resolve_slots(loopback_hostfile(2, 2)),
         Script([WORKER], Launcher.TORCHRUN, free_port()),
     )

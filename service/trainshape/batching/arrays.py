@@ -27,7 +27,8 @@ def running_total(values: Integers | Lengths) -> Integers:
 def stable_order(keys: Lengths) -> Integers:
     """The indices that sort `keys`, which are not negative; ties go by index.
 
-    It goes by halves: numpy sorts 16-bit numbers by radix, several times as fast as wider ones.
+    It sorts the low 16 bits and then the high ones: numpy sorts 16-bit numbers by radix,
+    several times as fast as wider ones.
     """
     order = np.argsort(keys.astype(np.uint16), kind="stable")
     if keys.max(initial=0) >> 16:

@@ -14,7 +14,10 @@ from trainshape.batching.arrays import (
     stable_order,
 )
 
-_LOW_32 = 0xFFFF_FFFF
+# A span is four 32-bit numbers in one integer: its room, first batch, width and samples held. It
+# sorts by room as a tuple would, but millions of tuples would not fit in memory.
+_ROOM, _FIRST, _WIDTH = 96, 64, 32
+_MASK = 0xFFFF_FFFF
 
 
 def pack(lengths: Lengths, budget: int, seed: int) -> Groups:
@@ -79,19 +82,18 @@ def _place(lengths: memoryview, counts: memoryview, budget: int) -> tuple["array
     distinct lengths.
     """
     placements = array("i")
-    # A span is one integer, which sorts by room: millions of tuples would not fit in memory.
     usable: list[int] = []  # spans with room for this length; the tightest is last
     waiting: list[int] = []  # a heap of the other spans, negated; the roomiest is first
     opened = 0
     for length, count in zip(lengths, counts, strict=True):
-        fits = -(length << 96)
+        fits = -(length << _ROOM)
         while waiting and waiting[0] <= fits:
             usable.append(-heappop(waiting))
         while count:
             if usable:
                 span = usable.pop()
-                room, first = span >> 96, span >> 64 & _LOW_32
-                width, held = span >> 32 & _LOW_32, span & _LOW_32
+                room, first = span >> _ROOM, span >> _FIRST & _MASK
+                width, held = span >> _WIDTH & _MASK, span & _MASK
                 each = room // length
             else:
                 room, first, held = max(budget, length), opened, 0
@@ -101,14 +103,15 @@ def _place(lengths: memoryview, counts: memoryview, budget: int) -> tuple["array
             if count < each * width:
                 used = count // each or 1
                 if used < width:
-                    usable.append(room << 96 | first + used << 64 | width - used << 32 | held)
+                    rest = first + used << _FIRST | width - used << _WIDTH
+                    usable.append(room << _ROOM | rest | held)
                 width = used
                 if count < each:
                     each = count
             placements.extend((first, width, held, each, length))
             count -= each * width
             room -= each * length
-            span = room << 96 | first << 64 | width << 32 | held + each
+            span = room << _ROOM | first << _FIRST | width << _WIDTH | held + each
             if room >= length:
                 usable.append(span)
             elif room:

@@ -6,7 +6,7 @@ import numpy as np
 
 from trainshape.batching.lengths import MAX_LENGTH
 
-_GONE = MAX_LENGTH + 1
+_TAKEN = MAX_LENGTH + 1
 _MIN_SLOTS = 1024
 
 
@@ -75,7 +75,7 @@ class LengthBuffer:
                 if from_oldest and force and not taken:
                     self._oldest = node - slots + 1
                 taken.append(tickets[node - slots])
-                tree[node] = _GONE
+                tree[node] = _TAKEN
                 total += length
                 if total >= budget:
                     self._cursor = node - slots + 1
@@ -103,12 +103,12 @@ class LengthBuffer:
     def _compact(self) -> None:
         """Move the waiting samples to the front of a tree that is at most two thirds full."""
         leaves = np.asarray(self._tree)[self._slots :]
-        waiting = leaves != _GONE
+        waiting = leaves != _TAKEN
         lengths = leaves[waiting]
         self._tickets = array("q", np.asarray(self._tickets)[waiting].tobytes())
         self._oldest, self._cursor = 0, int(waiting[: self._cursor].sum())
         self._slots = level = max(_MIN_SLOTS, 1 << (len(lengths) * 3 // 2).bit_length())
-        self._tree = array("I", [_GONE]) * (2 * level)
+        self._tree = array("I", [_TAKEN]) * (2 * level)
         tree = np.asarray(self._tree)
         tree[0] = 0
         tree[level : level + len(lengths)] = lengths

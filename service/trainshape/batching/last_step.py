@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 
 from trainshape.batching.arrays import Groups, Lengths, running_total
-from trainshape.domain.errors import InvalidArgument
+from trainshape.domain.errors import InvalidArgument, Reason
 
 
 def fill_last_step(groups: Groups, lengths: Lengths, ranks: int) -> Groups:
@@ -21,7 +21,7 @@ def fill_last_step(groups: Groups, lengths: Lengths, ranks: int) -> Groups:
         return groups
     if len(samples) < count + missing:
         raise InvalidArgument(
-            "NOT_ENOUGH_SAMPLES",
+            Reason.NOT_ENOUGH_SAMPLES,
             f"{ranks} ranks need {count + missing} batches to end on a whole step, but the samples "
             f"number only {len(samples)}; add or drop samples, raise the budget or use fewer ranks",
         )

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from trainshape.batching.arrays import Lengths
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import InvalidArgument, Reason, limit_exceeded, quote
 
 MAX_LENGTH = 2**31 - 1
 
@@ -27,15 +27,14 @@ def checked_lengths(lengths: ArrayLike, token_budget: int, allow_oversize: bool)
         too_long = np.flatnonzero(values > token_budget)
         sample, length, count = int(too_long[0]), int(values[too_long[0]]), len(too_long)
         raise InvalidArgument(
-            "SAMPLE_TOO_LONG",
+            Reason.SAMPLE_TOO_LONG,
             f"sample {sample} has {length} tokens, over the budget of {token_budget} "
             f"({count} too long in all); raise the budget, or truncate or drop such samples",
             {"sample": str(sample), "length": str(length), "count": str(count)},
         )
     if longest > MAX_LENGTH:
-        raise InvalidArgument(
-            "LIMIT_EXCEEDED",
-            f"sample {np.argmax(values)} has {longest} tokens; the limit is {MAX_LENGTH:,}",
+        raise limit_exceeded(
+            f"sample {np.argmax(values)} has {longest} tokens; the limit is {MAX_LENGTH:,}"
         )
     return values.astype(np.int32, copy=False)
 
@@ -51,7 +50,8 @@ def _whole_numbers(lengths: ArrayLike) -> NDArray[Any]:
         values = None
     if values is None or values.ndim != 1:
         raise InvalidArgument(
-            "INVALID_SAMPLE_LENGTH", "lengths must be a flat list or array, one number a sample"
+            Reason.INVALID_SAMPLE_LENGTH,
+            "lengths must be a flat list or array, one number a sample",
         )
     if values.dtype.kind in "iu":
         return values
@@ -66,5 +66,5 @@ def _whole_numbers(lengths: ArrayLike) -> NDArray[Any]:
 
 def _invalid(sample: int, fault: str) -> InvalidArgument:
     return InvalidArgument(
-        "INVALID_SAMPLE_LENGTH", f"sample {sample} {fault}", {"sample": str(sample)}
+        Reason.INVALID_SAMPLE_LENGTH, f"sample {sample} {fault}", {"sample": str(sample)}
     )

@@ -1,23 +1,14 @@
 """A plan's options, checked and with their defaults filled in."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from numbers import Integral
 
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import InvalidArgument, NotFound, Reason, limit_exceeded, quote
+from trainshape.v1.enums import Strategy as Strategy
 
 MAX_RANKS = 131_072
 DEFAULT_BUFFER_SIZE = 500
 DEFAULT_INITIAL_TOKENS = 200
-
-
-class Strategy(StrEnum):
-    """How samples are grouped."""
-
-    BEST_FIT = "BEST_FIT"
-    """Pack all samples by best-fit decreasing, then shuffle the batches."""
-    QUEUE = "QUEUE"
-    """Stream the samples, in order, through a buffer."""
 
 
 def warmup_budget(step: int, full: int, warmup_steps: int, initial: int) -> int:
@@ -39,22 +30,11 @@ class Budget:
         return warmup_budget(step, self.full, self.warmup_steps, self.initial)
 
 
-@dataclass(frozen=True)
 class Options:
     """Everything but the budget, which a request may leave to a shape that is looked up later."""
 
-    strategy: Strategy
-    ranks: int
-    warmup_steps: int
-    warmup_initial_tokens: int
-    buffer_size: int
-    seed: int
-    allow_oversize: bool
-
-    @classmethod
-    def checked(
-        cls,
-        *,
+    def __init__(
+        self,
         strategy: object,
         data_parallel_size: int,
         warmup_steps: int,
@@ -62,24 +42,19 @@ class Options:
         buffer_size: int,
         seed: int,
         allow_oversize: bool,
-    ) -> "Options":
-        ranks = _count("data_parallel_size", data_parallel_size) or 1
-        if ranks > MAX_RANKS:
-            raise InvalidArgument(
-                "LIMIT_EXCEEDED", f"data_parallel_size is {ranks}; the limit is {MAX_RANKS:,}"
-            )
+    ) -> None:
+        self.ranks = _count("data_parallel_size", data_parallel_size) or 1
+        if self.ranks > MAX_RANKS:
+            raise limit_exceeded(f"data_parallel_size is {self.ranks}; the limit is {MAX_RANKS:,}")
         name = str(strategy)
         if name.upper() not in Strategy.__members__:
             raise invalid_budget(f"strategy is {quote(name)}; use BEST_FIT or QUEUE")
-        return cls(
-            Strategy[name.upper()],
-            ranks,
-            _count("warmup_steps", warmup_steps),
-            _count("warmup_initial_tokens", warmup_initial_tokens),
-            _count("buffer_size", buffer_size) or DEFAULT_BUFFER_SIZE,
-            _count("seed", seed),
-            allow_oversize,
-        )
+        self.strategy = Strategy[name.upper()]
+        self.warmup_steps = _count("warmup_steps", warmup_steps)
+        self.warmup_initial_tokens = _count("warmup_initial_tokens", warmup_initial_tokens)
+        self.buffer_size = _count("buffer_size", buffer_size) or DEFAULT_BUFFER_SIZE
+        self.seed = _count("seed", seed)
+        self.allow_oversize = allow_oversize
 
     def budget(self, token_budget: int) -> Budget:
         full = _count("token_budget", token_budget, minimum=1)
@@ -89,8 +64,25 @@ class Options:
         return Budget(full, self.warmup_steps, initial)
 
 
+def budget_from(
+    options: Options, token_budget: int, shape: str, context_length: int | None
+) -> Budget:
+    """The budget that a request states, or else the context length of the shape that it names."""
+    if bool(token_budget) == bool(shape):
+        raise invalid_budget("set exactly one of token_budget and shape")
+    if not shape:
+        return options.budget(token_budget)
+    if options.allow_oversize:
+        raise invalid_budget(
+            "allow_oversize can't be used with shape: it is not validated for longer samples"
+        )
+    if context_length is None:
+        raise NotFound(Reason.VERSION_NOT_FOUND, f"{quote(shape)} is not a validated version")
+    return options.budget(context_length)
+
+
 def invalid_budget(message: str) -> InvalidArgument:
-    return InvalidArgument("INVALID_BUDGET", message)
+    return InvalidArgument(Reason.INVALID_BUDGET, message)
 
 
 def _count(name: str, value: object, minimum: int = 0) -> int:

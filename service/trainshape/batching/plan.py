@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainshape.batching.arrays import Integers
-from trainshape.domain.errors import InvalidArgument
+from trainshape.domain.errors import InvalidArgument, Reason
 
 
 class Batch(NamedTuple):
@@ -52,7 +52,7 @@ class BatchPlan:
         """One data-parallel rank's batches, to pass as a torch `DataLoader`'s `batch_sampler`."""
         if not 0 <= rank < self.data_parallel_size:
             raise InvalidArgument(
-                "INVALID_RANK",
+                Reason.INVALID_RANK,
                 f"the plan has no rank {rank}: its data_parallel_size is {self.data_parallel_size}",
             )
         return RankBatches(self, rank)

@@ -51,7 +51,7 @@ def plan_batches(
     >>> list(plan.for_rank(0))
     [[0, 2, 3], [1, 4]]
     """
-    options = Options.checked(
+    options = Options(
         strategy=strategy,
         data_parallel_size=data_parallel_size,
         warmup_steps=warmup_steps,

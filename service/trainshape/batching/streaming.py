@@ -14,7 +14,7 @@ from trainshape.batching.options import (
     invalid_budget,
     warmup_budget,
 )
-from trainshape.domain.errors import InvalidArgument
+from trainshape.domain.errors import InvalidArgument, Reason
 
 Item = Mapping[str, Any]
 
@@ -46,7 +46,7 @@ class DynamicBatchSizeBuffer:
         tickets = self._lengths.take(max_tokens_per_iteration, force)
         if not tickets:
             raise InvalidArgument(
-                "NOT_ENOUGH_SAMPLES",
+                Reason.NOT_ENOUGH_SAMPLES,
                 f"no sample is left to take within {max_tokens_per_iteration} tokens; "
                 "add more, or flush() to go back to those that were passed over",
             )
@@ -116,10 +116,12 @@ def _length_of(item: Item) -> int:
         # Not len(): a tokenizer's tensors have the shape (1, length).
         length = math.prod(np.shape(ids))
     else:
-        raise InvalidArgument("INVALID_SAMPLE_LENGTH", "an item needs attention_mask or input_ids")
+        raise InvalidArgument(
+            Reason.INVALID_SAMPLE_LENGTH, "an item needs attention_mask or input_ids"
+        )
     if not 0 <= length <= MAX_LENGTH:
         raise InvalidArgument(
-            "INVALID_SAMPLE_LENGTH",
+            Reason.INVALID_SAMPLE_LENGTH,
             f"an item's attention_mask sums to {length}; it must be 1 for a token, 0 for padding",
         )
     return length

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from trainshape.catalog.transaction import Outcome, WriteOptions, transaction
+from trainshape.catalog.transaction import WriteOptions, transaction
 from trainshape.domain import names
 from trainshape.domain.accelerators import Accelerator, AcceleratorDirectory, spelling_key
 from trainshape.domain.catalogs import Catalog, CatalogShape, check_catalog
-from trainshape.domain.changes import Action, Change, differences
+from trainshape.domain.changes import Action, Change, Outcome, differences
 from trainshape.domain.errors import quote, refuse
 from trainshape.domain.lifecycle import Shape
 from trainshape.domain.models import Model
@@ -26,9 +26,13 @@ def apply_catalog(
         catalog, reference, violations = check_catalog(catalog, known)
         refuse(violations)
         accelerators, accelerator_changes = _upserts(
-            "accelerators", catalog.accelerators, known.accelerators.by_type
+            "accelerators",
+            {each.accelerator_type: each for each in catalog.accelerators},
+            known.accelerators.by_type,
         )
-        models, model_changes = _upserts("models", catalog.models, known.models)
+        models, model_changes = _upserts(
+            "models", {each.base_model: each for each in catalog.models}, known.models
+        )
         warnings = list(
             _spelling_warnings(accelerators, known.accelerators, reference.accelerators)
         )
@@ -53,33 +57,42 @@ def apply_catalog(
 
 
 def _upserts(
-    collection: str, entries: Sequence[_Entry], known: Mapping[str, _Entry]
+    collection: str, entries: Mapping[str, _Entry], known: Mapping[str, _Entry]
 ) -> tuple[list[_Entry], list[Change]]:
     """The entries that are new or differ, and a change for each."""
-    changed = [entry for entry in entries if known.get(entry[0]) != entry]
-    return changed, [
-        Change(Action.UPDATED, f"{collection}/{entry[0]}", differences(known[entry[0]], entry))
-        if entry[0] in known
-        else Change(Action.CREATED, f"{collection}/{entry[0]}")
-        for entry in changed
+    changed = {key: entry for key, entry in entries.items() if known.get(key) != entry}
+    return list(changed.values()), [
+        Change(Action.UPDATED, f"{collection}/{key}", differences(known[key], entry))
+        if key in known
+        else Change(Action.CREATED, f"{collection}/{key}")
+        for key, entry in changed.items()
     ]
 
 
-def _apply_shape(shape: Shape, entry: CatalogShape, model: Model | None) -> list[str]:
-    """Returns warnings."""
+def _apply_shape(shape: Shape, entry: CatalogShape, model: Model | None) -> Iterator[str]:
+    """Yields warnings, wherever the shape ends up other than the file says."""
     version = shape.add(entry.snapshot, digest_of(entry.snapshot), model)
     if entry.public is not None:
         shape.set_public(entry.public)
+    elif version.public:
+        yield f"{shape.name} stays public, though the file doesn't say so; state public in it"
     if version.pruned:
         shape.undo_prune()
     elif version.state is State.REVOKED:
-        return [
+        yield (
             f"{version.name} was revoked ({quote(version.revoke_reason)}) and stays revoked; "
             "validate it with reinstate to bring it back"
-        ]
+        )
+        return
     if entry.evidence:
-        shape.validate(version.number, entry.evidence, reinstate=False)
-    return []
+        if warning := shape.validate_from_file(shape.find(version.number), entry.evidence):
+            yield warning
+    elif (latest := shape.latest) and (version.evidence or version.number < latest.number):
+        # A new draft beside a validated version is usual. This is what a reverted commit leaves.
+        yield (
+            f"{latest.name} is still selected, though the file gives its shape no evidence; "
+            f"to withdraw it, run `trainshape revoke {latest.name}`"
+        )
 
 
 def _follow_models(shape: Shape, corrected: Mapping[str, Model]) -> Iterator[str]:

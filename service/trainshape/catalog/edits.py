@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from trainshape.catalog.transaction import Outcome, WriteOptions, transaction
+from trainshape.catalog.transaction import WriteOptions, transaction
 from trainshape.domain import names
-from trainshape.domain.errors import InvalidArgument, refuse
+from trainshape.domain.changes import Outcome
+from trainshape.domain.errors import invalid_request, refuse
 from trainshape.domain.filters import parse_filter
 from trainshape.domain.snapshots import Evidence, Snapshot, digest_of, evidence_violations
 from trainshape.store.database import Session
@@ -40,7 +41,7 @@ def revoke_versions(
     session: Session, options: WriteOptions, version_names: Sequence[str], filter: str, reason: str
 ) -> Outcome:
     if bool(version_names) == bool(filter.strip()):
-        raise InvalidArgument("INVALID_REQUEST", "give either names or a filter that is not empty")
+        raise invalid_request("give either names or a filter that is not empty")
     wanted = [names.parse_version(name, "names") for name in version_names]
     with transaction(session, options) as write:
         if not wanted:

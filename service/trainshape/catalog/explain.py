@@ -1,24 +1,14 @@
 """Why a job gets what it gets, now or at an earlier revision."""
 
-from typing import NamedTuple
-
 from trainshape.catalog.replay import Replay
-from trainshape.catalog.selector import Answer
 from trainshape.domain.changes import check_revision
 from trainshape.domain.jobs import Job, canonical_job, criteria_of
 from trainshape.selection.constraints import failures
-from trainshape.selection.diagnosis import nearest_first
-from trainshape.selection.hints import Hint, hints
-from trainshape.selection.ranking import Verdict
+from trainshape.selection.diagnosis import Explanation, nearest_first
+from trainshape.selection.hints import hints
+from trainshape.selection.ranking import Answer, Verdict
 from trainshape.store.database import Session
 from trainshape.store.reader import Reader
-
-
-class Explanation(NamedTuple):
-    answer: Answer
-    verdicts: list[Verdict]
-    """Those that fit, best first, then the rest, nearest first."""
-    hints: list[Hint]
 
 
 def explain(session: Session, job: Job, revision: int | None) -> Explanation:

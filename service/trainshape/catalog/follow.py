@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 from trainshape.catalog.sharing import SharedReads
 from trainshape.catalog.views import Views
 from trainshape.domain.changes import Event, Head, check_revision
-from trainshape.domain.errors import Unavailable
+from trainshape.domain.errors import Reason, Unavailable
 from trainshape.store.aio import AsyncDatabase, Lane
 from trainshape.store.database import DatabaseUnavailable, Session
 from trainshape.store.reader import Reader
@@ -50,7 +50,9 @@ class Follower:
                     self._metrics.database_up.set(is_up)
                     await on_health(is_up)
         finally:
-            self._publish(Unavailable("SERVER_STOPPING", "the server is stopping; watch again"))
+            self._publish(
+                Unavailable(Reason.SERVER_STOPPING, "the server is stopping; watch again")
+            )
 
     async def watch(self, after_revision: int) -> AsyncIterator[Revision]:
         """Every later revision, from the event table. A slow reader holds only its place in it."""

@@ -1,28 +1,19 @@
 """Whom a change would hurt: recorded jobs, selected again before and after it."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from trainshape.catalog.demand import WINDOW
 from trainshape.catalog.replay import Replay
-from trainshape.domain.jobs import Demand
+from trainshape.domain.changes import ImpactedJob
 from trainshape.domain.models import Model
 from trainshape.domain.versions import Version
 from trainshape.store.demand import demand_for
 from trainshape.store.reader import Reader
 
 
-class Shift(NamedTuple):
-    """A job whose answer moves. A name is empty for a miss."""
-
-    demand: Demand
-    before: str
-    after: str
-
-
 def impact_of(
     reader: Reader, versions: Sequence[Version], models: Sequence[Model], now: int
-) -> list[Shift]:
+) -> list[ImpactedJob]:
     """Compare `reader`'s revision with the next one, which its transaction has saved.
 
     `versions` are the old and new forms of those that changed. Only jobs that could get one of
@@ -40,8 +31,8 @@ def impact_of(
         compatible_models={model.base_model for model in known if model.model_type in types},
         model_types=types,
     )
-    shifts = (Shift(each, before.choice(each.job), after.choice(each.job)) for each in touched)
-    return [shift for shift in shifts if shift.before != shift.after]
+    jobs = (ImpactedJob(each, before.choice(each.job), after.choice(each.job)) for each in touched)
+    return [job for job in jobs if job.before != job.after]
 
 
 def _with_descendants(roots: set[str], models: Iterable[Model]) -> set[str]:

@@ -27,7 +27,7 @@ class Lookup(NamedTuple):
         shared = job._replace(
             max_seq_len=length, lora_rank=min(job.lora_rank, 1), model=None, ranking=_ANY_RANKING
         )
-        return Criteria(shared, criteria.model, criteria.ancestors)
+        return criteria._replace(job=shared)
 
 
 _LONGER_THAN_ANY = 2**31

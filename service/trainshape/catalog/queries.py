@@ -9,7 +9,7 @@ from trainshape.domain.accelerators import Accelerator
 from trainshape.domain.callers import Caller
 from trainshape.domain.catalogs import Catalog, CatalogShape
 from trainshape.domain.changes import Event
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import check_not_negative, invalid_request, quote
 from trainshape.domain.filters import parse_filter
 from trainshape.domain.lifecycle import standing_version, version_not_found
 from trainshape.domain.models import Model
@@ -72,13 +72,13 @@ def list_models(reader: Reader, page: PageRequest, caller: Caller) -> Page[Model
 
 
 def list_events(reader: Reader, after_revision: int, page: PageRequest) -> Page[Event]:
-    if after_revision < 0:
-        raise InvalidArgument(
-            "INVALID_REQUEST", f"after_revision must not be negative, not {after_revision}"
-        )
+    check_not_negative("after_revision", after_revision)
     pager = Pager(page, "events", after_revision)
     revision, position = pager.after or (after_revision, _LAST_POSITION)
-    return pager.page(reader.events(revision, position, pager.size + 1), lambda event: event[:2])
+    return pager.page(
+        reader.events(revision, position, pager.size + 1),
+        lambda event: (event.revision, event.position),
+    )
 
 
 def coverage(reader: Reader, account: str) -> list[Cell]:
@@ -91,7 +91,7 @@ def export_catalog(reader: Reader) -> Catalog:
     """Snapshots are as they were written, so applying the result makes no new version."""
     shapes = []
     for shape, versions in groupby(reader.versions(Listing()), lambda version: version.shape):
-        reader.session.check_wanted()
+        reader.session.raise_if_abandoned()
         if version := standing_version(list(versions)):
             shapes.append(CatalogShape(shape, version.public, version.snapshot, version.evidence))
     shapes.sort(key=lambda shape: shape.name)
@@ -104,8 +104,7 @@ def _parse_order(order_by: str) -> tuple[bool, bool]:
     """Whether the order is by age, and whether it descends."""
     field, *direction = order_by.lower().split() or ["name"]
     if field not in ("name", "create_time") or direction not in ([], ["asc"], ["desc"]):
-        raise InvalidArgument(
-            "INVALID_REQUEST",
-            f"order_by {quote(order_by)} is not name or create_time, with or without desc",
+        raise invalid_request(
+            f"order_by {quote(order_by)} is not name or create_time, with or without desc"
         )
     return field == "create_time", direction == ["desc"]

@@ -24,7 +24,7 @@ class Replay:
         )
 
     def choices(self, job: Job) -> list[Choice]:
-        self._reader.session.check_wanted()
+        self._reader.session.raise_if_abandoned()
         criteria = criteria_of(job, self.reference)
         return rank(criteria, self._fitting(self._lookup.shared_filter(criteria)))[0]
 

@@ -1,7 +1,6 @@
 """Selection as callers get it: filter in SQL, check again, rank, and account for every miss."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from trainshape.catalog.demand import DemandRecorder
 from trainshape.catalog.views import View, Views
@@ -9,19 +8,12 @@ from trainshape.domain.errors import NoTrainingConfiguration
 from trainshape.domain.jobs import Criteria, Job
 from trainshape.selection import diagnosis
 from trainshape.selection.constraints import failures
-from trainshape.selection.ranking import Choice, Verdict, rank
+from trainshape.selection.ranking import Answer, Choice, Verdict, rank
 from trainshape.store.candidates import describe_filter
 from trainshape.telemetry.logs import Logger
 from trainshape.telemetry.metrics import Metrics
 
 _NEAREST = 5
-
-
-class Answer(NamedTuple):
-    choices: list[Choice]
-    """Every version that fits, best first."""
-    revision: int
-    stale: bool = False
 
 
 class Selector:

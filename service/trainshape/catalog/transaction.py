@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from trainshape.catalog.impact import Shift, impact_of
+from trainshape.catalog.impact import impact_of
 from trainshape.domain.accelerators import Accelerator
-from trainshape.domain.changes import Change
-from trainshape.domain.errors import Aborted, InvalidArgument
+from trainshape.domain.changes import Change, Outcome
+from trainshape.domain.errors import Aborted, Reason, check_not_negative
 from trainshape.domain.lifecycle import Shape
 from trainshape.domain.models import Model
 from trainshape.domain.versions import Version
@@ -21,16 +21,6 @@ class WriteOptions(NamedTuple):
     now: int
     expected_revision: int | None = None
     dry_run: bool = False
-
-
-class Outcome(NamedTuple):
-    revision: int
-    """After the call; a dry run leaves it alone."""
-    changes: Sequence[Change] = ()
-    impact: Sequence[Shift] | None = None
-    """Only on a dry run."""
-    version: Version | None = None
-    warnings: Sequence[str] = ()
 
 
 class Transaction:
@@ -70,16 +60,13 @@ class Transaction:
 @contextmanager
 def transaction(session: Session, options: WriteOptions) -> Iterator[Transaction]:
     expected = options.expected_revision
-    if expected is not None and expected < 0:
-        raise InvalidArgument(
-            "INVALID_REQUEST", f"expected_revision must not be negative, not {expected}"
-        )
+    check_not_negative("expected_revision", expected or 0)
     with session.transaction():
         write = Transaction(session, options)
         actual = write.reader.revision
         if expected not in (None, actual):
             raise Aborted(
-                "REVISION_MISMATCH",
+                Reason.REVISION_MISMATCH,
                 f"the catalog is at revision {actual}, not {expected}; read it again",
                 {"revision": str(actual), "expected_revision": str(expected)},
             )

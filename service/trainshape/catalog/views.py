@@ -1,9 +1,10 @@
 """A replica's cache of rows, keyed by revision, and so never stale."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeAlias
+
+from cachetools import FIFOCache, LRUCache
 
 from trainshape.catalog.lookup import Lookup, related_filter
 from trainshape.catalog.sharing import SharedReads
@@ -19,7 +20,7 @@ from trainshape.telemetry.metrics import Metrics
 _Key: TypeAlias = tuple[Callable[[int, Criteria], Query], Criteria]
 
 MAX_CACHED_ROWS = 40_000
-"""About 80 MB. Each filter counts as one row more than it has, for its key."""
+"""About 80 MB."""
 _MAX_PREPARED_JOBS = 2048
 _LOOKUP_TIMEOUT_SECONDS = 10
 
@@ -36,9 +37,8 @@ class View:
         self._metrics = metrics
         self._lookup: Lookup | None = None
         self._reading_lookup = SharedReads[None, Lookup]()
-        self._cached: OrderedDict[_Key, list[Version]] = OrderedDict()
-        self._cached_rows = 0
-        self._prepared: dict[Job, tuple[Criteria, _Key]] = {}
+        self._cached = LRUCache[_Key, list[Version]](MAX_CACHED_ROWS, _cost_in_rows)
+        self._prepared = FIFOCache[Job, tuple[Criteria, _Key]](_MAX_PREPARED_JOBS)
         self._reading = SharedReads[_Key, list[Version]]()
 
     async def lookup(self) -> Lookup:
@@ -53,8 +53,6 @@ class View:
             lookup = await self.lookup()
             reference = lookup.reference
             criteria = criteria_of(canonical_job(job, reference.accelerators), reference)
-            if len(self._prepared) >= _MAX_PREPARED_JOBS:
-                self._prepared.clear()
             key = (candidates.fitting_versions, lookup.shared_filter(criteria))
             prepared = self._prepared[job] = criteria, key
         return prepared[0], await self._versions(prepared[1])
@@ -67,7 +65,6 @@ class View:
         if versions is None:
             self._metrics.cache_misses.inc()
             return await self._reading.get(key, self._read_versions)
-        self._cached.move_to_end(key)
         self._metrics.cache_hits.inc()
         return versions
 
@@ -81,10 +78,12 @@ class View:
     async def _read_versions(self, key: _Key) -> list[Version]:
         query, criteria = key
         self._cached[key] = versions = await self._database.versions(query(self.revision, criteria))
-        self._cached_rows += len(versions) + 1
-        while self._cached_rows > MAX_CACHED_ROWS and len(self._cached) > 1:
-            self._cached_rows -= len(self._cached.popitem(last=False)[1]) + 1
         return versions
+
+
+def _cost_in_rows(versions: list[Version]) -> int:
+    """One more for the key. A filter with more rows than the cache holds has it to itself."""
+    return min(len(versions) + 1, MAX_CACHED_ROWS)
 
 
 class Views:

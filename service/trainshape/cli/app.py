@@ -1,13 +1,15 @@
 """The entry point: the commands, their environment variables, and exit statuses."""
 
+import itertools
+import json
 import os
 import sys
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
 
+from trainshape import __version__
 from trainshape.cli import (
     batches,
     browse,
@@ -22,7 +24,14 @@ from trainshape.cli import (
     unshard,
 )
 from trainshape.cli.options import expand_groups
-from trainshape.domain.errors import NoTrainingConfiguration, TrainshapeError, plain
+from trainshape.domain.errors import (
+    InvalidArgument,
+    NoTrainingConfiguration,
+    Reason,
+    TrainshapeError,
+    invalid_request,
+    plain,
+)
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Jobs": [select.select, launch.launch, slots.slots, batches.batches, unshard.unshard],
@@ -48,7 +57,7 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"trainshape {version('trainshape')}")
+        print(f"trainshape {__version__}")
         raise typer.Exit
 
 
@@ -87,26 +96,43 @@ def main(arguments: list[str] | None = None) -> None:
     """Exits 0 when done, 1 when refused or nothing was found, and 2 on wrong usage."""
     # gRPC's core would print its own lines between our messages, and into the JSON log.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    as_json, status = _wants_json(sys.argv[1:] if arguments is None else arguments), 1
     try:
-        build().main(arguments, prog_name="trainshape")
+        # In standalone mode, typer prints usage errors itself and exits.
+        sys.exit(build().main(arguments, prog_name="trainshape", standalone_mode=not as_json) or 0)
     except TrainshapeError as error:
-        _fail(_describe(error))
+        failure = error
+    except typer.TyperException as error:
+        failure, status = InvalidArgument(Reason.INVALID_USAGE, error.format_message()), 2
     except OSError as error:
-        _fail([f"{error.filename}: {error.strerror}" if error.filename else str(error)])
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        failure = InvalidArgument(Reason.INVALID_FILE, message)
     except UnicodeEncodeError as error:
-        _fail([f"{error.object[error.start : error.end]!a} is not {error.encoding} text"])
+        message = f"{error.object[error.start : error.end]!a} is not {error.encoding} text"
+        failure = invalid_request(message)
+    print(_as_json(failure) if as_json else _as_text(failure), file=sys.stderr)
+    sys.exit(status)
 
 
-def _describe(error: TrainshapeError) -> list[str]:
+def _wants_json(arguments: list[str]) -> bool:
+    """Read before parsing, because the error to report may be that parsing failed."""
+    variable = os.environ.get("TRAINSHAPE_JSON", "").strip().lower()
+    options = itertools.takewhile("--".__ne__, arguments)
+    return "--json" in options or variable in ("1", "true", "t", "yes", "y", "on")
+
+
+def _as_json(error: TrainshapeError) -> str:
+    names = ("code", "reason", "message", "metadata", "request_id")
+    fields = {name: getattr(error, name) for name in names}
+    violations = [violation._asdict() for violation in error.violations]
+    return json.dumps({"error": fields | {"violations": violations}})
+
+
+def _as_text(error: TrainshapeError) -> str:
     lines = error.message.split("\n")
     lines += [f"  {each.field}: {each.description}" for each in error.violations[1:]]
     if error.request_id:
         lines.append(f"({error.reason}, request {error.request_id})")
     if isinstance(error, NoTrainingConfiguration):
         lines.append("`trainshape explain`, with the same job, shows an operator why.")
-    return lines
-
-
-def _fail(lines: list[str]) -> None:
-    print("error: " + "\n".join(map(plain, lines)), file=sys.stderr)
-    sys.exit(1)
+    return "error: " + "\n".join(map(plain, lines))

@@ -2,14 +2,16 @@
 
 import math
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 import typer
 
-from trainshape.cli.output import JsonFlag, print_columns, progress
-from trainshape.domain.errors import InvalidArgument
+from trainshape.cli.options import JsonFlag
+from trainshape.display.output import print_columns, progress
+from trainshape.domain.errors import InvalidArgument, Reason
+from trainshape.v1.enums import Strategy
 
 if TYPE_CHECKING:
     from trainshape.batching import BatchPlan
@@ -17,13 +19,6 @@ if TYPE_CHECKING:
 _MAX_TOKENS = 2**31 - 1  # the response's fields are int32
 _BANDS = 10
 _BAR_WIDTH = 30
-
-
-class _Strategy(StrEnum):
-    """The library's names, which can't be imported without numpy."""
-
-    BEST_FIT = "BEST_FIT"
-    QUEUE = "QUEUE"
 
 
 def batches(
@@ -38,9 +33,9 @@ def batches(
         int, typer.Option(min=1, max=_MAX_TOKENS, help="The tokens that a batch may hold.")
     ],
     strategy: Annotated[
-        _Strategy,
+        Strategy,
         typer.Option(case_sensitive=False, help="Pack all samples, or stream them in order."),
-    ] = _Strategy.BEST_FIT,
+    ] = Strategy.BEST_FIT,
     data_parallel_size: Annotated[
         int, typer.Option(min=0, help="The ranks that each take one batch a step.")
     ] = 1,
@@ -71,7 +66,7 @@ def batches(
     Example: trainshape batches examples/lengths.txt --token-budget 4096 --data-parallel-size 4
     """
     from trainshape.batching import plan_batches
-    from trainshape.cli.length_files import read_lengths
+    from trainshape.files.lengths import read_lengths
 
     with progress("Planning"):
         plan = plan_batches(
@@ -87,7 +82,7 @@ def batches(
         )
     if not plan.steps:
         # An empty file is far more often a failed export than a data set.
-        raise InvalidArgument("INVALID_FILE", "the file holds no sample lengths")
+        raise InvalidArgument(Reason.INVALID_FILE, "the file holds no sample lengths")
     if as_json:
         _print_json(plan)
     else:
@@ -97,11 +92,9 @@ def batches(
 
 def _print_json(plan: "BatchPlan") -> None:
     """A PlanBatchesResponse, a batch a line: protobuf's printer takes minutes for a large one."""
-    import orjson
-
     separator = '{"batches":[\n'
     for batch in plan:
-        sys.stdout.write(separator + orjson.dumps(batch._asdict()).decode())
+        sys.stdout.write(separator + msgspec.json.encode(batch._asdict()).decode())
         separator = ",\n"
     print(f'\n],"token_budget":{plan.token_budget},"efficiency":{plan.efficiency}}}', flush=True)
 

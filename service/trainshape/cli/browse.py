@@ -1,18 +1,18 @@
 """`list`, `show`, `events` and `demand`: reading the catalog."""
 
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from trainshape.cli import describe
-from trainshape.cli.options import MAX_INT64, Connection, number_option
-from trainshape.cli.output import JsonFlag, print_columns, print_json, progress
+from trainshape.cli.options import MAX_INT64, Connection, JsonFlag, number_option
+from trainshape.display import describe
+from trainshape.display.output import print_columns, print_json, progress
 from trainshape.domain import names
 from trainshape.domain.errors import plain
-from trainshape.v1 import catalog_pb2 as pb
-from trainshape.v1.selection_pb2 import ListDemandRequest
+from trainshape.v1 import messages as pb
 
 if TYPE_CHECKING:
     from trainshape.client import Client
@@ -37,21 +37,8 @@ def list_versions(
     Example: trainshape list --filter 'snapshot.accelerator_type=B200 AND latest_validated=true'
     """
     request = pb.ListVersionsRequest(parent=parent, filter=filter, order_by=order_by)
-    with connection.client() as client:
-        listed = _all_pages(client, request, limit)
-    if as_json:
-        print_json(listed)
-        return
-    rows = [
-        (
-            version.snapshot.base_model,
-            *describe.snapshot_cells(version.snapshot),
-            describe.standing(version),
-            version.name,
-        )
-        for version in listed.training_shape_versions
-    ]
-    _print_listing(("MODEL", *describe.SNAPSHOT_HEADERS, "STATE", "VERSION"), rows, listed)
+    headers = ("MODEL", *describe.SNAPSHOT_HEADERS, "STATE", "VERSION")
+    _list(connection, request, limit, as_json, headers, _version_cells)
 
 
 def show(
@@ -99,16 +86,13 @@ def events(
     """
     if follow and limit:
         raise typer.BadParameter("--limit doesn't go with --follow")
-    with connection.client() as client:
-        if follow:
+    if follow:
+        with connection.client() as client:
             _follow(client, after_revision, as_json)
-            return
-        listed = _all_pages(client, pb.ListEventsRequest(after_revision=after_revision), limit)
-    if as_json:
-        print_json(listed)
-        return
-    rows = [_event_cells(event) for event in listed.events]
-    _print_listing(("REVISION", "TIME", "ACTOR", "ACTION", "NAME"), rows, listed)
+    else:
+        request = pb.ListEventsRequest(after_revision=after_revision)
+        headers = ("REVISION", "TIME", "ACTOR", "ACTION", "NAME")
+        _list(connection, request, limit, as_json, headers, _event_cells)
 
 
 def demand(
@@ -123,47 +107,39 @@ def demand(
 
     Example: trainshape demand --unmet-only
     """
-    with connection.client() as client:
-        listed = _all_pages(client, ListDemandRequest(unmet_only=unmet_only), limit)
-    if as_json:
-        print_json(listed)
-        return
-    rows = [
-        (
-            f"{each.count:,}",
-            "yes" if each.met else "NO",
-            _time(each.last_time),
-            describe.describe_request(each.request),
-        )
-        for each in listed.demand
-    ]
-    _print_listing(("CALLS", "MET", "LAST", "REQUEST"), rows, listed)
+    request = pb.ListDemandRequest(unmet_only=unmet_only)
+    _list(connection, request, limit, as_json, ("CALLS", "MET", "LAST", "REQUEST"), _demand_cells)
 
 
-def _all_pages(client: "Client", request: Any, limit: int) -> Any:
-    """One response with the items of every page. It has a token if `limit` cut it short."""
-    from trainshape.client.rpcs import items_of
+def _list(
+    connection: Connection,
+    request: Any,
+    limit: int,
+    as_json: bool,
+    headers: Sequence[str],
+    cells: Callable[[Any], Sequence[str]],
+) -> None:
+    """Print every page as one response. It has a token if `limit` cut it short."""
+    from trainshape.client.rpcs import RPCS, items_of
 
-    whole: Any = None
-    with progress("Listing"):
-        while whole is None or whole.next_page_token:
-            listed = len(items_of(whole)) if whole else 0
-            if limit and listed >= limit:
-                break
-            request.page_size = min(limit - listed, _PAGE_SIZE) if limit else _PAGE_SIZE
+    whole: Any = RPCS[type(request)].response_type()
+    items = items_of(whole)
+    with connection.client() as client, progress("Listing"):
+        while not limit or len(items) < limit:
+            request.page_size = min(limit - len(items), _PAGE_SIZE) if limit else _PAGE_SIZE
             page = next(client.pages(request))
-            whole = whole or type(page)()
             whole.MergeFrom(page)
             whole.next_page_token = request.page_token = page.next_page_token
-    return whole
-
-
-def _print_listing(headers: tuple[str, ...], rows: list[Any], listed: Any) -> None:
-    if rows:
-        print_columns([headers, *rows])
+            if not page.next_page_token:
+                break
+    if as_json:
+        print_json(whole)
+        return
+    if items:
+        print_columns([headers, *map(cells, items)])
     else:
         typer.echo("Nothing to list.", err=True)
-    if listed.next_page_token:
+    if whole.next_page_token:
         typer.echo("There may be more; --limit 0 lists all.", err=True)
 
 
@@ -179,6 +155,16 @@ def _follow(client: "Client", after_revision: int, as_json: bool) -> None:
         else:
             lines = (plain("  ".join(_event_cells(event))) for event in message.events)
             print(*lines, sep="\n", flush=True)
+
+
+def _version_cells(version: pb.TrainingShapeVersion) -> tuple[str, ...]:
+    cells = describe.snapshot_cells(version.snapshot)
+    return version.snapshot.base_model, *cells, describe.standing(version), version.name
+
+
+def _demand_cells(demand: pb.Demand) -> tuple[str, ...]:
+    request = describe.describe_request(demand.request)
+    return f"{demand.count:,}", "yes" if demand.met else "NO", _time(demand.last_time), request
 
 
 def _event_cells(event: pb.Event) -> tuple[str, ...]:

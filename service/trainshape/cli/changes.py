@@ -2,25 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from trainshape.cli.files import CatalogPaths, CsvAccount, print_warnings
-from trainshape.cli.options import MAX_INT64, Connection, number_option
-from trainshape.cli.output import JsonFlag, counted, print_json, progress
-from trainshape.cli.plan_view import print_changes, print_impact
-from trainshape.data import builtin_accelerators
-from trainshape.domain.accelerators import AcceleratorDirectory
-from trainshape.domain.catalogs import Reference
-from trainshape.domain.errors import FailedPrecondition, NotFound, plain
+from trainshape.cli.options import MAX_INT64, Connection, JsonFlag, number_option
+from trainshape.display.changes import print_changes, print_impact
+from trainshape.display.output import counted, print_json, progress
+from trainshape.domain.errors import FailedPrecondition, NotFound, Reason, plain
 from trainshape.domain.snapshots import EvidenceKind
 from trainshape.v1 import catalog_pb2 as pb
-from trainshape.v1.resources_pb2 import Evidence
-from trainshape.wire.resources import read_accelerator, read_model
-
-if TYPE_CHECKING:
-    from trainshape.client import Client
+from trainshape.v1.resources_pb2 import Catalog, Evidence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +56,7 @@ class Write:
                 print(f"The catalog is at revision {response.revision}.")
         if broken:
             message = f"{counted(broken, 'recorded request')} would break"
-            raise FailedPrecondition("REQUESTS_WOULD_BREAK", message)
+            raise FailedPrecondition(Reason.REQUESTS_WOULD_BREAK, message)
 
 
 def apply(
@@ -92,7 +85,9 @@ def apply(
         # Checked here as well, since a status has room for only a few errors and no lines.
         try:
             with progress("Reading and checking"):
-                manifest = load(paths, account, known=_reference(client))
+                models = client.list_models(page_size=1000)
+                known = Catalog(accelerators=client.list_accelerators(), models=models)
+                manifest = load(paths, account, known=known)
         except InvalidFiles as error:
             print_warnings(error.warnings)
             raise
@@ -106,8 +101,7 @@ def validate(
     write: Write,
     connection: Connection,
     uri: Annotated[
-        str,
-        typer.Option(help="Where the run can be seen. Leave it out to keep earlier evidence."),
+        str, typer.Option(help="Where the run can be seen. Leave it out to keep earlier evidence.")
     ] = "",
     kind: Annotated[
         EvidenceKind | None,
@@ -171,13 +165,7 @@ def revoke(
 
     request = pb.RevokeVersionsRequest(names=names, filter=filter, reason=reason)
     with connection.client() as client:
-        # A typo in the filter must not pass for a bad image pulled.
+        # A mistyped filter matches nothing, which must not look like a successful revocation.
         if filter.strip() and not next(client.list_versions(filter=filter, page_size=1), None):
-            raise NotFound("VERSION_NOT_FOUND", "no version matches the filter")
+            raise NotFound(Reason.VERSION_NOT_FOUND, "no version matches the filter")
         write.send(client.revoke_versions, request, show)
-
-
-def _reference(client: "Client") -> Reference:
-    accelerators = map(read_accelerator, client.list_accelerators())
-    models = {model.base_model: read_model(model) for model in client.list_models(page_size=1000)}
-    return Reference(AcceleratorDirectory(accelerators, builtin_accelerators().ambiguous), models)

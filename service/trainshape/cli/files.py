@@ -7,18 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trainshape.cli.options import Connection
-from trainshape.cli.output import JsonFlag, counted, print_json, progress
-from trainshape.data import builtin_accelerators
-from trainshape.domain.catalogs import Reference
-from trainshape.v1.catalog_pb2 import ExportCatalogRequest
+from trainshape.cli.options import Connection, JsonFlag
+from trainshape.data import CATALOG_SCHEMA
+from trainshape.display.output import counted, print_json, progress
+from trainshape.v1.resources_pb2 import Catalog
 
 if TYPE_CHECKING:
     from trainshape.manifest import Manifest, Problem
 
 CatalogPaths = Annotated[
-    list[Path],
-    typer.Argument(metavar="PATH", help="YAML, JSON or CSV files, or folders of them."),
+    list[Path], typer.Argument(metavar="PATH", help="YAML, JSON or CSV files, or folders of them.")
 ]
 CsvAccount = Annotated[
     str, typer.Option("--account", help="The account of CSV rows that don't name one.")
@@ -40,7 +38,7 @@ def lint(
 
     try:
         with progress("Checking"):
-            manifest = load(paths, account, known=Reference(builtin_accelerators(), {}))
+            manifest = load(paths, account, known=Catalog())
     except InvalidFiles as error:
         if as_json:
             _print_report(error.problems, error.warnings)
@@ -64,7 +62,7 @@ def export(connection: Connection, as_json: JsonFlag = False) -> None:
     from trainshape.manifest import dump
 
     with connection.client() as client, progress("Exporting"):
-        response = client.export_catalog(ExportCatalogRequest())
+        response = client.export_catalog()
         text = "" if as_json else dump(response.catalog)
     if as_json:
         print_json(response)
@@ -77,9 +75,7 @@ def schema() -> None:
 
     Example: trainshape schema > catalog.schema.json
     """
-    from trainshape.manifest.schema import json_schema
-
-    _print_file(json.dumps(json_schema(), indent=2, ensure_ascii=False) + "\n")
+    _print_file(CATALOG_SCHEMA.read_text(encoding="utf-8"))
 
 
 def print_warnings(warnings: Iterable["Problem"]) -> None:

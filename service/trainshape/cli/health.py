@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from trainshape.cli.options import Connection
-from trainshape.cli.output import JsonFlag, print_json
-from trainshape.domain.errors import DeadlineExceeded, NotFound, Unavailable, quote
+from trainshape.cli.options import Connection, JsonFlag
+from trainshape.display.output import print_json
+from trainshape.domain.errors import DeadlineExceeded, NotFound, Reason, Unavailable, quote
 
 _DEFAULT_SECONDS = 5
 
@@ -26,16 +26,15 @@ def health(
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
     from grpc_health.v1.health_pb2_grpc import HealthStub
 
-    from trainshape.client.channel import Tls, typed_error
+    from trainshape.client.channel import typed_error
 
     target = connection.target
-    files = (connection.tls_ca, connection.client_cert, connection.client_key)
-    if connection.tls or any(files):
-        channel = grpc.secure_channel(target, Tls(*files).credentials())
+    if tls := connection.tls_files():
+        channel = grpc.secure_channel(target, tls.credentials())
     else:
         channel = grpc.insecure_channel(target)
     seconds = _DEFAULT_SECONDS if connection.timeout is None else connection.timeout
-    # One attempt: whoever probes has their own count of failures to allow.
+    # No retries: the prober has its own threshold for failures.
     with channel:
         stub: Any = HealthStub(channel)
         try:
@@ -43,7 +42,7 @@ def health(
         except grpc.RpcError as error:
             if error.code() is grpc.StatusCode.NOT_FOUND:
                 message = f"{target} has no service {quote(service)}"
-                raise NotFound("SERVICE_NOT_FOUND", message) from None
+                raise NotFound(Reason.SERVICE_NOT_FOUND, message) from None
             if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
                 message = f"{target} did not answer within {seconds:g} s"
                 raise DeadlineExceeded("DEADLINE_EXCEEDED", message) from None
@@ -53,4 +52,4 @@ def health(
     else:
         print(HealthCheckResponse.ServingStatus.Name(answer.status))
     if answer.status != HealthCheckResponse.SERVING:
-        raise Unavailable("NOT_SERVING", f"{target} can't reach its database, or is stopping")
+        raise Unavailable(Reason.NOT_SERVING, f"{target} can't reach its database, or is stopping")

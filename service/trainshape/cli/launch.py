@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from trainshape.cli import describe
-from trainshape.cli.options import Connection, JobOptions
-from trainshape.cli.output import JsonFlag, counted, print_columns, print_json
+from trainshape.cli.options import Connection, JobOptions, JsonFlag
 from trainshape.cli.slots import SlotOptions
-from trainshape.domain.errors import NotFound, plain, quote
+from trainshape.display import describe
+from trainshape.display.output import counted, print_columns, print_json
+from trainshape.domain.errors import NotFound, Reason, plain, quote
 from trainshape.launch import Launcher
+from trainshape.launch.script import DEFAULT_PORT
 from trainshape.v1.launch_pb2 import PlanLaunchRequest, PlanLaunchResponse
 from trainshape.v1.selection_pb2 import SelectShapeResponse
 
@@ -32,7 +33,7 @@ def launch(
     master_port: Annotated[
         int,
         typer.Option("--master-port", "--master_port", min=0, max=65_535, help="Node 0's port."),
-    ] = 29_500,
+    ] = DEFAULT_PORT,
     node: Annotated[
         str | None,
         typer.Option(metavar="HOST|RANK", help="Print only this node's shell line, for a script."),
@@ -74,7 +75,7 @@ def _find(nodes: Sequence[PlanLaunchResponse.Node], wanted: str) -> PlanLaunchRe
     named = {str(node.node_rank): node for node in nodes} | {node.hostname: node for node in nodes}
     if wanted not in named:
         raise NotFound(
-            "UNKNOWN_NODE",
+            Reason.UNKNOWN_NODE,
             f"the plan has no node {quote(wanted)}; it has {counted(len(nodes), 'node')}, "
             f"from 0 ({nodes[0].hostname}) to {len(nodes) - 1} ({nodes[-1].hostname})",
         )

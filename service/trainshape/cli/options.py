@@ -6,15 +6,19 @@ import inspect
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
+from trainshape.domain.errors import InvalidArgument
 from trainshape.domain.jobs import Ranking, TrainerRole
 from trainshape.v1.selection_pb2 import SelectShapeRequest
+from trainshape.wire import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
-    from trainshape.client import Client
+    from trainshape.client import Client, Tls
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the response as proto3 JSON.")]
 
 MAX_INT32 = 2**31 - 1
 MAX_INT64 = 2**63 - 1
@@ -47,26 +51,37 @@ def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     def expanded(**values: Any) -> None:
         for name, group in groups.items():
             fields = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
-            values[name] = group(**fields)
+            try:
+                values[name] = group(**fields)
+            except InvalidArgument as error:
+                raise typer.BadParameter(error.message) from None
         command(**values)
 
-    flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    flat = list(map(_as_option, parameters))
     expanded.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return expanded
+
+
+def _as_option(parameter: inspect.Parameter) -> inspect.Parameter:
+    """A dict in an annotation holds an option's keywords, for modules that don't import typer."""
+    match get_args(parameter.annotation):
+        case kind, dict(details):
+            option = typer.Option("--" + parameter.name.replace("_", "-"), **details)
+            parameter = parameter.replace(annotation=Annotated[kind, option])
+    return parameter.replace(kind=parameter.KEYWORD_ONLY)
 
 
 def _seconds(panel: str, text: str) -> Any:
     return number_option(maximum=_MAX_SECONDS, metavar="SECONDS", rich_help_panel=panel, help=text)
 
 
-def _connection(*flags: str, **details: Any) -> Any:
-    return typer.Option(*flags, rich_help_panel="Connection", **details)
+_connection = functools.partial(typer.Option, rich_help_panel="Connection")
 
 
 @dataclasses.dataclass(frozen=True)
 class Connection:
-    target: Annotated[str, _connection(metavar="HOST:PORT", help="The server.")] = "127.0.0.1:50051"
+    target: Annotated[str, _connection(metavar="HOST:PORT", help="The server.")] = DEFAULT_ADDRESS
     token: Annotated[
         str, _connection(help="A token or a JWT. The variable keeps it out of `ps`.")
     ] = ""
@@ -79,24 +94,21 @@ class Connection:
     )
 
     def client(self) -> "Client":
-        from trainshape.client import Client, Tls
+        from trainshape.client import Client
+
+        return Client(self.target, token=self.token, tls=self.tls_files(), timeout=self.timeout)
+
+    def tls_files(self) -> "Tls | None":
+        from trainshape.client import Tls
 
         files = (self.tls_ca, self.client_cert, self.client_key)
-        tls = Tls(*files) if self.tls or any(files) else None
-        return Client(self.target, token=self.token, tls=tls, timeout=self.timeout)
+        return Tls(*files) if self.tls or any(files) else None
 
 
-def _job(*flags: str, **details: Any) -> Any:
-    return typer.Option(*flags, rich_help_panel="Job", show_default=False, **details)
-
-
-def _count(*flags: str, **details: Any) -> Any:
-    return number_option(*flags, rich_help_panel="Job", show_default=False, **details)
-
-
-def _fact(option: Callable[..., Any] = typer.Option, **details: Any) -> Any:
-    panel = "A model that the catalog doesn't hold"
-    return option(rich_help_panel=panel, show_default=False, **details)
+_job = functools.partial(typer.Option, rich_help_panel="Job", show_default=False)
+_count = functools.partial(number_option, **_job.keywords)
+_fact = functools.partial(_job, rich_help_panel="A model that the catalog doesn't hold")
+_size = functools.partial(number_option, **_fact.keywords)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,10 +140,8 @@ class JobOptions:
     max_staleness: Annotated[float, _seconds("Job", "Accept a catalog that is this old.")] = 0
     derived_from: Annotated[str, _fact(help="The model that it is a fine-tune of.")] = ""
     model_type: Annotated[str, _fact(help="Its architecture, such as llama.")] = ""
-    parameter_count: Annotated[
-        int, _fact(number_option, maximum=MAX_INT64, help="Its parameters.")
-    ] = 0
-    attention_heads: Annotated[int, _fact(number_option, help="Its attention heads.")] = 0
+    parameter_count: Annotated[int, _size(maximum=MAX_INT64, help="Its parameters.")] = 0
+    attention_heads: Annotated[int, _size(help="Its attention heads.")] = 0
 
     def request(self) -> SelectShapeRequest:
         preferred, *alternatives = self.accelerator or [""]

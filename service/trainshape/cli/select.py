@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from trainshape.cli import describe
-from trainshape.cli.options import MAX_INT64, Connection, JobOptions, number_option
-from trainshape.cli.output import JsonFlag, counted, print_columns, print_json
+from trainshape.cli.options import MAX_INT64, Connection, JobOptions, JsonFlag, number_option
+from trainshape.display import describe
+from trainshape.display.output import counted, print_columns, print_json
 from trainshape.domain.errors import plain
 from trainshape.v1.selection_pb2 import (
     ExplainSelectionRequest,
@@ -42,8 +42,7 @@ def explain(
     job: JobOptions,
     connection: Connection,
     revision: Annotated[
-        int | None,
-        number_option(maximum=MAX_INT64, help="Ask what the catalog answered then."),
+        int | None, number_option(maximum=MAX_INT64, help="Ask what the catalog answered then.")
     ] = None,
     show_all: Annotated[
         bool, typer.Option("--all", help="List every version, not only the nearest.")

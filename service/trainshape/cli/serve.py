@@ -1,23 +1,19 @@
 """`serve`, `migrate`, `copy` and `token`: running the service."""
 
-import dataclasses
 import shlex
 import shutil
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from trainshape.cli.output import progress
+from trainshape.display.output import progress
 from trainshape.domain.callers import caller_from_claims
-from trainshape.domain.errors import InvalidArgument
+from trainshape.server.settings import DATABASE_OPTION, Settings
 
-DatabaseUrl = Annotated[
-    str, typer.Option(metavar="URL", help="A SQLite file, or postgresql://USER:PASSWORD@HOST/NAME.")
-]
-_DEFAULT_DATABASE = "sqlite:///trainshape.db"
+DatabaseUrl = Annotated[str, typer.Option(**DATABASE_OPTION)]
 _TRY_THIS = """\
 Serving on {address}. In another terminal, try:
 
@@ -28,49 +24,8 @@ Serving on {address}. In another terminal, try:
 """
 
 
-def _access(*flags: str, **details: Any) -> Any:
-    return typer.Option(*flags, rich_help_panel="Access", **details)
-
-
-def _running(*flags: str, **details: Any) -> Any:
-    return typer.Option(*flags, rich_help_panel="Load and monitoring", **details)
-
-
-@dataclasses.dataclass(frozen=True)
-class ServerOptions:
-    database: DatabaseUrl = _DEFAULT_DATABASE
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 picks a free one.")] = (
-        "127.0.0.1:50051"
-    )
-    tokens: Annotated[Path | None, _access(help="A file of `trainshape token` entries.")] = None
-    jwks_url: Annotated[str, _access(help="Accept JWTs that these keys signed.")] = ""
-    jwt_issuer: Annotated[str, _access(help="The `iss` that a JWT must have.")] = ""
-    jwt_audience: Annotated[str, _access(help="The `aud` that a JWT must have.")] = ""
-    tls_cert: Annotated[Path | None, _access(help="Serve TLS with this PEM chain.")] = None
-    tls_key: Annotated[Path | None, _access(help="Its key.")] = None
-    tls_client_ca: Annotated[Path | None, _access(help="Require clients of this CA.")] = None
-    insecure: Annotated[
-        bool, _access("--insecure", help="Listen beyond loopback with no tokens or JWTs.")
-    ] = False
-    workers: Annotated[int, _running(min=1, max=256, help="Processes that share the port.")] = 1
-    max_pending: Annotated[
-        int, _running(min=1, max=1_000_000, help="Calls under way in each worker.")
-    ] = 256
-    max_watches: Annotated[int, _running(min=1, help="Open watches in each worker.")] = 1000
-    drain_seconds: Annotated[
-        float, _running(min=0, max=3600, help="How long calls may finish after SIGTERM.")
-    ] = 25
-    metrics_listen: Annotated[
-        str, _running(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
-    ] = ""
-    otlp_endpoint: Annotated[str, _running(metavar="URL", help="Send traces to OTLP/gRPC.")] = ""
-    log_level: Annotated[
-        Literal["debug", "info", "warning", "error"], _running(help="debug logs every call.")
-    ] = "info"
-
-
 def serve(
-    options: ServerOptions,
+    settings: Settings,
     starter: Annotated[
         bool, typer.Option("--starter", help="Apply the starter catalog if there are no shapes.")
     ] = False,
@@ -80,25 +35,19 @@ def serve(
     Example: trainshape serve --starter
     """
     from trainshape.manifest import starter_catalog
-    from trainshape.server import process
-    from trainshape.server.settings import Settings
+    from trainshape.server import main
     from trainshape.wire.resources import read_catalog
-
-    try:
-        settings = Settings(**vars(options))
-    except InvalidArgument as error:
-        raise typer.BadParameter(error.message) from None
 
     def announce(address: str) -> None:
         if starter and not (settings.checks_callers or settings.tls_cert):
-            target = "" if address == ServerOptions.listen else f" --target {address}"
+            target = "" if address == Settings.listen else f" --target {address}"
             text = _TRY_THIS.format(address=address, command=_this_command(), target=target)
             print(text, flush=True)
 
-    process.serve(settings, read_catalog(starter_catalog()) if starter else None, announce)
+    main.serve(settings, read_catalog(starter_catalog()) if starter else None, announce)
 
 
-def migrate(database: DatabaseUrl = _DEFAULT_DATABASE) -> None:
+def migrate(database: DatabaseUrl = Settings.database) -> None:
     """Create the schema, or bring it up to date.
 
     Example: trainshape migrate --database postgresql://trainshape@db/trainshape
@@ -114,7 +63,7 @@ def migrate(database: DatabaseUrl = _DEFAULT_DATABASE) -> None:
 
 def copy(
     to: Annotated[str, typer.Option(metavar="URL", help="A database that holds no catalog yet.")],
-    database: DatabaseUrl = _DEFAULT_DATABASE,
+    database: DatabaseUrl = Settings.database,
 ) -> None:
     """Copy a database with its history: a backup, a restore, or a move to PostgreSQL.
 
@@ -143,7 +92,7 @@ def token(
 
     Example: trainshape token submitter --role reader --tokens tokens.yaml
     """
-    from trainshape.server.tokens import add_entry, new_token
+    from trainshape.server.access.tokens import add_entry, new_token
 
     secret, entry = new_token(caller_from_claims(name, role, account))
     if tokens:

@@ -1,38 +1,34 @@
 """`slots`, and the options with which it and `launch` name hosts."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from trainshape.cli.options import MAX_INT32
-from trainshape.cli.output import JsonFlag, counted, print_columns, print_json
-from trainshape.domain.errors import InvalidArgument, plain, quote
+from trainshape.cli.options import MAX_INT32, JsonFlag
+from trainshape.display.output import counted, print_columns, print_json
+from trainshape.domain.errors import InvalidArgument, Reason, plain, quote
+from trainshape.files.text import Unreadable, read_text
+from trainshape.slots import resolve_slots
 from trainshape.v1.slots_pb2 import ResolveSlotsRequest
 from trainshape.wire.limits import MAX_MESSAGE_BYTES
-from trainshape.wire.slots import resolve_slots
+from trainshape.wire.slots import read_slots, write_slots
 
 _POOL_HOST = re.compile(r"(.*):([0-9]{1,9})")
-
-
-def _hosts(*flags: str, **details: Any) -> Any:
-    return typer.Option(*flags, rich_help_panel="Hosts", show_default=False, **details)
-
-
-def _first(*flags: str, **details: Any) -> Any:
-    return _hosts(*flags, min=0, max=MAX_INT32, metavar="N", **details)
+_hosts = functools.partial(typer.Option, rich_help_panel="Hosts", show_default=False)
+_first = functools.partial(_hosts, min=0, max=MAX_INT32, metavar="N")
 
 
 @dataclasses.dataclass(frozen=True)
 class SlotOptions:
     hostfile: Annotated[
-        Path | None,
-        _hosts("--hostfile", "-H", help="A file of HOST slots=N or HOST:N lines."),
+        Path | None, _hosts("--hostfile", "-H", help="A file of HOST slots=N or HOST:N lines.")
     ] = None
     pool: Annotated[
         list[str] | None, _hosts(metavar="HOST:N", help="A host, in place of a file. Repeatable.")
@@ -82,7 +78,7 @@ def slots(hosts: SlotOptions, as_json: JsonFlag = False) -> None:
 
     Example: trainshape slots --hostfile examples/hostfile --exclude spare@gpu02:3
     """
-    response = resolve_slots(hosts.request())
+    response = write_slots(resolve_slots(**read_slots(hosts.request())))
     if as_json:
         print_json(response)
         return
@@ -93,16 +89,12 @@ def slots(hosts: SlotOptions, as_json: JsonFlag = False) -> None:
 
 def _read_hostfile(path: Path) -> str:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_MESSAGE_BYTES + 1)
-    except UnicodeDecodeError:
-        message = f"{plain(path)} is not UTF-8 text; save it as UTF-8"
-        raise InvalidArgument("INVALID_HOSTFILE", message) from None
-    if len(text) > MAX_MESSAGE_BYTES:
-        message = f"{plain(path)} is over the limit of {MAX_MESSAGE_BYTES // 2**20} MiB"
-        raise InvalidArgument("LIMIT_EXCEEDED", message)
+        text = read_text(path, MAX_MESSAGE_BYTES)
+    except Unreadable as error:
+        reason = Reason.INVALID_HOSTFILE if error.reason == Reason.INVALID_FILE else error.reason
+        raise InvalidArgument(reason, f"{plain(path)} {error}") from None
     if not text:
-        raise InvalidArgument("INVALID_POOL", f"{plain(path)} is empty")
+        raise InvalidArgument(Reason.INVALID_POOL, f"{plain(path)} is empty")
     return text
 
 

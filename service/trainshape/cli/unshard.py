@@ -1,6 +1,5 @@
 """`trainshape unshard`."""
 
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from trainshape.cli.output import JsonFlag, console, print_json
-from trainshape.domain.errors import InvalidArgument, plain, quote
+from trainshape.cli.options import JsonFlag
+from trainshape.display.output import console, print_json
+from trainshape.domain.errors import plain, quote
 
 _NUMBER = re.compile(r"\s*-?[0-9]{1,19}\s*")
 _LAUNCH_ORDER = ("tp", "cp", "dp", "pp")
@@ -35,8 +35,7 @@ def unshard(
         typer.Option(help="The ranks as a JSON file, such as the output of `launch --json`."),
     ] = None,
     sequence_lengths: Annotated[
-        str | None,
-        typer.Option(metavar="N,...", help="The padded length of each packed sequence."),
+        str | None, typer.Option(metavar="N,...", help="The padded length of each packed sequence.")
     ] = None,
     fused_parts: Annotated[
         list[str] | None,
@@ -47,12 +46,10 @@ def unshard(
         typer.Option(metavar="DIM=N", help="A dim's size without its padding: v=50257."),
     ] = None,
     tensor: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="The tensor to take from .safetensors files."),
+        str | None, typer.Option(metavar="NAME", help="The tensor to take from .safetensors files.")
     ] = None,
     output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", help="The .npy or .safetensors file to write."),
+        Path | None, typer.Option("--output", "-o", help="The .npy or .safetensors file to write.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -60,15 +57,16 @@ def unshard(
 
     Example: trainshape unshard 'v(tp) h' --mesh tp=2 rank0.npy rank1.npy -o full.npy
     """
-    from trainshape.cli.unshard_tree import plan_tree
+    from trainshape.display.unshard_tree import plan_tree
+    from trainshape.files.ranks import check_order, read_ranks
     from trainshape.unshard import execute, plan_unshard
-    from trainshape.wire.unshard import plan_to_proto
+    from trainshape.wire.unshard import write_unshard
 
     if (mesh is None) == (ranks is None):
         raise typer.BadParameter("give exactly one of --mesh and --ranks")
     if bool(shards) != bool(output):
         raise typer.BadParameter("give both shard files and --output, or neither")
-    entries = _read_ranks(ranks) if ranks else _mesh_ranks(mesh or "")
+    entries = read_ranks(ranks) if ranks else _mesh_ranks(mesh or "")
     weights = _assignments(fused_parts or (), "--fused-parts")
     sizes = _assignments(true_size or (), "--true-size")
     plan = plan_unshard(
@@ -82,19 +80,19 @@ def unshard(
     )
 
     if shards and output:
-        from trainshape.cli import shard_order, tensor_files
+        from trainshape.files import tensors
 
-        tensor_files.check_output(output, [*shards, ranks] if ranks else shards)
-        shard_order.check_order(shards, entries)
-        name, arrays = tensor_files.read_shards(shards, tensor)
+        tensors.check_output(output, [*shards, ranks] if ranks else shards)
+        check_order(shards, entries)
+        name, arrays = tensors.read_shards(shards, tensor)
         full = execute(plan, arrays)
-        tensor_files.write_tensor(output, name, full)
+        tensors.write_tensor(output, name, full)
         if not as_json:
             console().print(plain(f"Wrote {output}: {full.dtype.name}, shape {full.shape}"))
     elif not as_json:
         console().print(plan_tree(plan, len(entries)))
     if as_json:
-        print_json(plan_to_proto(plan))
+        print_json(write_unshard(plan))
 
 
 def _mesh_ranks(text: str) -> Sequence[Any]:
@@ -110,18 +108,6 @@ def _mesh_ranks(text: str) -> Sequence[Any]:
             f"order {','.join(usual)}, not {','.join(known)}"
         )
     return mesh(**sizes)
-
-
-def _read_ranks(path: Path) -> Sequence[Any]:
-    try:
-        document = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise InvalidArgument("INVALID_FILE", f"{path}: not JSON in UTF-8 ({error})") from error
-    entries = document.get("ranks") if isinstance(document, dict) else document
-    if not isinstance(entries, list):
-        message = f'{path}: expected a list of ranks, or an object with one under "ranks"'
-        raise InvalidArgument("INVALID_FILE", message)
-    return entries
 
 
 def _assignments(terms: Sequence[str], option: str) -> dict[str, str]:

@@ -3,7 +3,8 @@
     with Client("127.0.0.1:50051") as client:
         answer = client.select_shape(base_model="Qwen/Qwen3-8B", accelerator_type="H100")
 
-Each method takes its request's fields as keywords, or the request message itself.
+Each method takes its request's fields as keywords, or the request message itself. Every message
+of the API can be imported from here.
 """
 
 from trainshape.client.aio import AsyncClient
@@ -19,11 +20,15 @@ from trainshape.domain.errors import (
     NotFound,
     NoTrainingConfiguration,
     PermissionDenied,
+    Reason,
     ResourceExhausted,
     TrainshapeError,
     Unauthenticated,
     Unavailable,
+    Violation,
 )
+from trainshape.v1 import messages
+from trainshape.v1.messages import *  # noqa: F403
 
 __all__ = [
     "Aborted",
@@ -37,9 +42,12 @@ __all__ = [
     "NoTrainingConfiguration",
     "NotFound",
     "PermissionDenied",
+    "Reason",
     "ResourceExhausted",
     "Tls",
     "TrainshapeError",
     "Unauthenticated",
     "Unavailable",
+    "Violation",
 ]
+__all__ += messages.__all__

@@ -9,10 +9,12 @@ from google.protobuf.message import Message
 
 from trainshape.client.base import BaseClient
 from trainshape.client.retries import seconds_until
-from trainshape.client.rpcs import Rpc, items_of, rpc_taking
+from trainshape.client.rpcs import RPCS, Rpc, items_of, with_rpcs
+from trainshape.v1.methods import AsyncMethods
 
 
-class AsyncClient(BaseClient):
+@with_rpcs
+class AsyncClient(BaseClient, AsyncMethods):
     """As `Client`, for asyncio. Create it in the event loop that uses it."""
 
     _grpc = grpc.aio
@@ -24,12 +26,13 @@ class AsyncClient(BaseClient):
         await self.close()
 
     async def close(self) -> None:
+        """End the connection, and any call or watch on it."""
         self._closed = True
         await self._channel.close()
 
     def pages(self, request: Message) -> AsyncIterator[Any]:
         """The responses of a list, a page at a time, for callers that want more than its items."""
-        rpc = rpc_taking(type(request))
+        rpc = RPCS[type(request)]
         return self._pages(rpc, rpc.request(request, {}), None, "")
 
     async def _call(self, rpc: Rpc, request: Any, timeout: float | None, request_id: str) -> Any:

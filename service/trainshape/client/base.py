@@ -4,19 +4,20 @@ from typing import Any
 
 import grpc
 
-from trainshape.client.channel import DEFAULT_TARGET, OPTIONS, Tls, header, typed_error
+from trainshape.client.channel import OPTIONS, Tls, header, typed_error
 from trainshape.client.check import AnswerCheck
 from trainshape.client.retries import Attempts, is_transient, pause
-from trainshape.client.rpcs import Rpc, Rpcs
+from trainshape.client.rpcs import Rpc
 from trainshape.domain.errors import TrainshapeError
+from trainshape.wire import DEFAULT_ADDRESS
 
 
-class BaseClient(Rpcs):
+class BaseClient:
     _grpc: Any
 
     def __init__(
         self,
-        target: str = DEFAULT_TARGET,
+        target: str = DEFAULT_ADDRESS,
         *,
         token: str = "",
         tls: Tls | None = None,
@@ -59,7 +60,7 @@ class BaseClient(Rpcs):
         return typed_error(error, self._target)
 
     def _pause_before_resuming(self, failure: grpc.RpcError, failures: int) -> float:
-        """A watch outlasts any outage. Any other error is raised."""
+        """A watch is resumed after any transient error, however often. Others are raised."""
         error = self._error(failure)
         if self._closed or not is_transient(error):
             raise error from None

@@ -9,10 +9,12 @@ from google.protobuf.message import Message
 
 from trainshape.client.base import BaseClient
 from trainshape.client.retries import seconds_until
-from trainshape.client.rpcs import Rpc, items_of, rpc_taking
+from trainshape.client.rpcs import RPCS, Rpc, items_of, with_rpcs
+from trainshape.v1.methods import Methods
 
 
-class Client(BaseClient):
+@with_rpcs
+class Client(BaseClient, Methods):
     """A connection to a server. Share one between threads, and close it when done."""
 
     _grpc = grpc
@@ -24,12 +26,13 @@ class Client(BaseClient):
         self.close()
 
     def close(self) -> None:
+        """End the connection, and any call or watch on it."""
         self._closed = True
         self._channel.close()
 
     def pages(self, request: Message) -> Iterator[Any]:
         """The responses of a list, a page at a time, for callers that want more than its items."""
-        rpc = rpc_taking(type(request))
+        rpc = RPCS[type(request)]
         return self._pages(rpc, rpc.request(request, {}), None, "")
 
     def _call(self, rpc: Rpc, request: Any, timeout: float | None, request_id: str) -> Any:

@@ -6,18 +6,16 @@ from typing import Any
 
 import grpc
 
-from trainshape.domain.errors import InvalidArgument, TrainshapeError, Unavailable
+from trainshape.domain.errors import InvalidArgument, Reason, TrainshapeError, Unavailable
 from trainshape.wire.limits import MAX_MESSAGE_BYTES
 from trainshape.wire.status import DETAILS_KEY, read_status
-
-DEFAULT_TARGET = "127.0.0.1:50051"
 
 OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     # With a name that resolves to several replicas, use them all.
     ("grpc.lb_policy_name", "round_robin"),
-    # gRPC's own backoff grows to two minutes, which a restart of a few seconds doesn't deserve.
+    # gRPC's own backoff grows to two minutes, far longer than a server's restart takes.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 2000),
     # Without pings, a watch on a server that has vanished would wait for ever.
@@ -39,7 +37,9 @@ class Tls:
 
     def credentials(self) -> grpc.ChannelCredentials:
         if bool(self.cert) != bool(self.key):
-            raise InvalidArgument("INVALID_SETTINGS", "a TLS certificate and its key go together")
+            raise InvalidArgument(
+                Reason.INVALID_SETTINGS, "a TLS certificate and its key go together"
+            )
         ca, key, cert = (
             Path(p).read_bytes() if p else None for p in (self.ca, self.key, self.cert)
         )
@@ -49,12 +49,12 @@ class Tls:
 def header(name: str, value: str, what: str) -> tuple[str, str]:
     # gRPC's own complaint would repeat the value, which may be a token.
     if not (value.isascii() and value.isprintable()):
-        raise InvalidArgument("INVALID_SETTINGS", f"{what} must be printable ASCII")
+        raise InvalidArgument(Reason.INVALID_SETTINGS, f"{what} must be printable ASCII")
     return name, value
 
 
 def typed_error(error: Any, target: str) -> TrainshapeError:
-    """Ours, for a `grpc.RpcError` of either the blocking or the asyncio kind."""
+    """The `TrainshapeError` for a `grpc.RpcError`, blocking or asyncio."""
     packed = dict(iter(error.trailing_metadata() or ())).get(DETAILS_KEY)
     message = error.details() or error.code().name
     if packed is None and error.code() is grpc.StatusCode.CANCELLED:

@@ -1,4 +1,4 @@
-"""The third check: the client holds the server's answer against its own request."""
+"""The third check: the client compares the server's answer with its own request."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 from trainshape.client.retries import is_transient
 from trainshape.data import builtin_accelerators
 from trainshape.domain.accelerators import AcceleratorDirectory
-from trainshape.domain.errors import ConstraintViolated, DeadlineExceeded, TrainshapeError
+from trainshape.domain.errors import ConstraintViolated, DeadlineExceeded, Reason, TrainshapeError
 from trainshape.v1 import resources_pb2 as resources
 from trainshape.v1.launch_pb2 import PlanLaunchRequest
 from trainshape.v1.resources_pb2 import TrainingShapeVersion
@@ -16,13 +16,12 @@ from trainshape.v1.selection_pb2 import (
     SelectShapeRequest,
     SelectShapeResponse,
 )
-from trainshape.wire.resources import read_accelerator
 
 _SPELLED = frozenset({"accelerator_type", "excluded_accelerator_types"})
 
 
 class AnswerCheck:
-    """Starts with the built-in accelerator spellings, and learns the catalog's if they fail it."""
+    """Uses the built-in accelerator spellings, and fetches the catalog's if an answer fails."""
 
     def __init__(self, *, has_token: bool) -> None:
         self._accelerators = builtin_accelerators()
@@ -41,14 +40,13 @@ class AnswerCheck:
                 raise
 
     def learn(self, accelerators: Iterable[resources.Accelerator]) -> None:
-        known = map(read_accelerator, accelerators)
-        self._accelerators = AcceleratorDirectory(known, self._accelerators.ambiguous)
+        self._accelerators = AcceleratorDirectory(accelerators, self._accelerators.ambiguous)
 
     def enforce(self, request: Any, response: Any) -> None:
         for name, broken in self._faults(request, response):
             fields = ", ".join(broken)
             raise ConstraintViolated(
-                "CONSTRAINT_VIOLATED",
+                Reason.CONSTRAINT_VIOLATED,
                 f"the server answered with {name!r}, which breaks the request's {fields}",
                 {"name": name, "fields": fields},
             )
@@ -71,6 +69,7 @@ class AnswerCheck:
                     del holds["account"]
                 if place == 0:
                     holds["base_model"] = _match_holds(job, answer)
+                    holds["model"] = answer.match != answer.DERIVED or _suits(job.model, version)
                     holds["max_staleness"] = job.HasField("max_staleness") or not answer.stale
                 if broken := [field for field, held in holds.items() if not held]:
                     yield version.name, broken
@@ -83,6 +82,14 @@ def _match_holds(job: SelectShapeRequest, answer: SelectShapeResponse) -> bool:
     return answer.match == answer.DERIVED or (
         answer.match == answer.COMPATIBLE and job.allow_compatible
     )
+
+
+def _suits(model: resources.Model, version: TrainingShapeVersion) -> bool:
+    """Whether what the job states about its fine-tune allows this shape of an ancestor."""
+    size = version.snapshot.parameter_count
+    tp = max(version.snapshot.trainer_sharding_scheme.tensor_parallelism, 1)
+    small_enough = not size or model.parameter_count * 2 <= size * 3
+    return small_enough and model.num_attention_heads % tp == 0
 
 
 def _constraints(

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from trainshape.domain.errors import TrainshapeError, Unavailable
+from trainshape.domain.errors import Reason, TrainshapeError, Unavailable
 
 _FIRST_PAUSE_SECONDS = 0.1
 _MAX_PAUSE_SECONDS = 2.0
@@ -18,7 +18,7 @@ def pause(failures: int) -> float:
 
 
 def is_transient(error: TrainshapeError) -> bool:
-    return isinstance(error, Unavailable) or error.reason == "OVERLOADED"
+    return isinstance(error, Unavailable) or error.reason == Reason.OVERLOADED
 
 
 def seconds_until(timeout: float | None) -> Callable[[], float | None]:

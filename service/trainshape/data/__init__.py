@@ -3,11 +3,17 @@
 import csv
 import functools
 from importlib.resources import files
+from typing import TypeVar
+
+import msgspec
 
 from trainshape.domain.accelerators import Accelerator, AcceleratorDirectory, spelling_key
 from trainshape.domain.models import Model
 
 STARTER_SHAPES = files(__name__) / "shapes.csv"
+CATALOG_SCHEMA = files(__name__) / "catalog.schema.json"
+
+_Record = TypeVar("_Record", Accelerator, Model)
 
 _AMBIGUOUS = "AMBIGUOUS"
 
@@ -21,11 +27,8 @@ def builtin_accelerators() -> AcceleratorDirectory:
         if spelling_key(row["spelling"]) != spelling_key(row["accelerator_type"]):
             distinct.setdefault(spelling_key(row["spelling"]), row["spelling"])
     accelerators = [
-        Accelerator(
-            row["accelerator_type"],
-            row["vendor"],
-            int(row["memory_gb"]),
-            tuple(sorted(spellings.get(row["accelerator_type"], {}).values())),
+        _read(Accelerator, row)._replace(
+            aliases=tuple(sorted(spellings.get(row["accelerator_type"], {}).values()))
         )
         for row in _rows("accelerators.csv")
     ]
@@ -33,15 +36,12 @@ def builtin_accelerators() -> AcceleratorDirectory:
 
 
 def starter_models() -> list[Model]:
-    return [
-        Model(
-            row["base_model"],
-            row["model_type"],
-            int(row["parameter_count"]),
-            int(row["num_attention_heads"]),
-        )
-        for row in _rows("models.csv")
-    ]
+    return [_read(Model, row) for row in _rows("models.csv")]
+
+
+def _read(kind: type[_Record], row: dict[str, str]) -> _Record:
+    """Columns are matched to fields by name. Others, such as a source's, are skipped."""
+    return msgspec.convert({name: cell for name, cell in row.items() if cell}, kind, strict=False)
 
 
 def _rows(name: str) -> list[dict[str, str]]:

@@ -2,16 +2,16 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import InvalidArgument, Reason, quote
+from trainshape.domain.records import Message, Record
 
 _LIKELY_TYPES = 5
 _COMPARED_CHARACTERS = 64
 
 
-class Accelerator(NamedTuple):
-    accelerator_type: str
+class Accelerator(Record, frozen=True):
+    accelerator_type: str = ""
     vendor: str = ""
     memory_gb: int = 0
     aliases: tuple[str, ...] = ()
@@ -23,10 +23,12 @@ def spelling_key(spelling: str) -> str:
 
 
 class AcceleratorDirectory:
-    """Looks spellings up. Nothing is accepted by fuzzy match: that only words the error."""
+    """Looks spellings up. A near miss is suggested in the error, and never accepted."""
 
-    def __init__(self, accelerators: Iterable[Accelerator], ambiguous: Iterable[str]) -> None:
-        self.by_type = {each.accelerator_type: each for each in accelerators}
+    def __init__(
+        self, accelerators: Iterable[Accelerator | Message], ambiguous: Iterable[str] = ()
+    ) -> None:
+        self.by_type = {each.accelerator_type: each for each in map(Accelerator.of, accelerators)}
         self.ambiguous = frozenset(map(spelling_key, ambiguous))
         self._types: dict[str, set[str]] = {}
         for name, accelerator in self.by_type.items():
@@ -43,9 +45,9 @@ class AcceleratorDirectory:
         types = self._types.get(key, set())
         if key in self.ambiguous or len(types) > 1:
             likely = sorted(types) if len(types) > 1 else self._likely(key)
-            raise _refusal("AMBIGUOUS_ACCELERATOR", "ambiguous", spelling, likely)
+            raise _refusal(Reason.AMBIGUOUS_ACCELERATOR, "ambiguous", spelling, likely)
         if not types:
-            raise _refusal("UNKNOWN_ACCELERATOR", "unknown", spelling, self._likely(key))
+            raise _refusal(Reason.UNKNOWN_ACCELERATOR, "unknown", spelling, self._likely(key))
         (name,) = types
         return name
 

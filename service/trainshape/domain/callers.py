@@ -4,7 +4,7 @@ import re
 from enum import IntEnum
 from typing import NamedTuple
 
-from trainshape.domain.errors import InvalidArgument, PermissionDenied, quote
+from trainshape.domain.errors import InvalidArgument, PermissionDenied, Reason, quote
 from trainshape.domain.names import ID_PATTERN
 from trainshape.domain.versions import Version
 
@@ -27,7 +27,7 @@ class Caller(NamedTuple):
         """The account that a request is for, given the one that it names (or none)."""
         if self.account and account not in ("", self.account):
             raise PermissionDenied(
-                "ACCOUNT_NOT_ALLOWED",
+                Reason.ACCOUNT_NOT_ALLOWED,
                 f"this token acts as account {self.account}, not as {quote(account)}",
             )
         return self.account or account
@@ -58,4 +58,4 @@ def caller_from_claims(name: object, role: object, account: object) -> Caller:
 
 
 def _invalid(message: str) -> InvalidArgument:
-    return InvalidArgument("INVALID_CALLER", message)
+    return InvalidArgument(Reason.INVALID_CALLER, message)

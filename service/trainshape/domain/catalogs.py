@@ -5,23 +5,19 @@ from typing import NamedTuple
 
 from trainshape.domain import names
 from trainshape.domain.accelerators import Accelerator, AcceleratorDirectory, spelling_key
-from trainshape.domain.errors import InvalidArgument, Violation, quote
+from trainshape.domain.errors import InvalidArgument, Reason, Violation, quote
 from trainshape.domain.models import Model
-from trainshape.domain.snapshots import (
-    Evidence,
-    Snapshot,
-    evidence_violations,
-    snapshot_violations,
-)
+from trainshape.domain.records import Record
+from trainshape.domain.snapshots import Evidence, Snapshot, evidence_violations, snapshot_violations
 
 MAX_SHAPES = 100_000
 
 
-class CatalogShape(NamedTuple):
-    name: str
-    public: bool | None
-    snapshot: Snapshot
-    evidence: Evidence | None
+class CatalogShape(Record, frozen=True):
+    name: str = ""
+    public: bool | None = None
+    snapshot: Snapshot = Snapshot()
+    evidence: Evidence | None = None
 
 
 class Catalog(NamedTuple):
@@ -42,7 +38,7 @@ class Reference:
         """The snapshot with its accelerator made canonical, and everything that is wrong in it."""
         violations = []
         spelling = snapshot.accelerator_type
-        # Wording a refusal is slow, and one bad spelling may stand in every row of a file.
+        # Finding likely types for the error is slow, and a file may repeat a bad spelling.
         if spelling.strip() and spelling not in self._refusals:
             try:
                 snapshot = snapshot._replace(accelerator_type=self.accelerators.canonical(spelling))
@@ -56,7 +52,7 @@ class Reference:
 
 class CheckedCatalog(NamedTuple):
     catalog: Catalog
-    """With every accelerator type made canonical."""
+    """With every accelerator type made canonical, and aliases sorted."""
     reference: Reference
     """The accelerators and models once the catalog is applied."""
     violations: list[Violation]
@@ -80,7 +76,9 @@ def check_catalog(catalog: Catalog, known: Reference) -> CheckedCatalog:
     )
     violations = [
         *_duplicates(
-            "accelerators", "accelerator_type", [spelling_key(a[0]) for a in accelerators]
+            "accelerators",
+            "accelerator_type",
+            [spelling_key(a.accelerator_type) for a in accelerators],
         ),
         *_duplicates("models", "base_model", [model.base_model for model in catalog.models]),
         *_duplicates("shapes", "name", [shape.name for shape in catalog.shapes]),
@@ -99,6 +97,7 @@ def check_catalog(catalog: Catalog, known: Reference) -> CheckedCatalog:
         if shape.evidence is not None:
             violations += evidence_violations(shape.evidence, f"{path}.evidence")
         shapes.append(shape._replace(snapshot=snapshot))
+    accelerators = [a._replace(aliases=tuple(sorted(set(a.aliases)))) for a in accelerators]
     return CheckedCatalog(Catalog(accelerators, catalog.models, shapes), reference, violations)
 
 
@@ -107,7 +106,7 @@ def _duplicates(collection: str, field: str, keys: Iterable[str]) -> Iterator[Vi
     for index, key in enumerate(keys):
         if key and key in seen:
             path = f"catalog.{collection}[{index}].{field}"
-            yield Violation(path, f"{quote(key)} is listed twice", "DUPLICATE_ENTRY")
+            yield Violation(path, f"{quote(key)} is listed twice", Reason.DUPLICATE_ENTRY)
         seen.add(key)
 
 
@@ -122,21 +121,21 @@ def _accelerator_violations(
         key = spelling_key(name)
         others = sorted(each for each in directory.types_spelled(name) if spelling_key(each) != key)
         if not name.strip():
-            yield Violation(f"{path}.accelerator_type", "is required", "INVALID_ACCELERATOR")
+            yield Violation(f"{path}.accelerator_type", "is required", Reason.INVALID_ACCELERATOR)
         elif others or key in directory.ambiguous:
             cause = f"is a spelling of {others[0]}" if others else "is an ambiguous spelling"
             text = f"{quote(name)} {cause}, so it can't name a type"
-            yield Violation(f"{path}.accelerator_type", text, "AMBIGUOUS_ACCELERATOR")
+            yield Violation(f"{path}.accelerator_type", text, Reason.AMBIGUOUS_ACCELERATOR)
         if accelerator.memory_gb < 0:
-            yield Violation(f"{path}.memory_gb", "must not be negative", "INVALID_ACCELERATOR")
+            yield Violation(f"{path}.memory_gb", "must not be negative", Reason.INVALID_ACCELERATOR)
         for position, alias in enumerate(accelerator.aliases):
             field = f"{path}.aliases[{position}]"
             alias_key = spelling_key(alias)
             if not alias.strip():
-                yield Violation(field, "must not be empty", "INVALID_ACCELERATOR")
+                yield Violation(field, "must not be empty", Reason.INVALID_ACCELERATOR)
             elif alias_key != key and alias_key in types:
                 text = f"{quote(alias)} is the name of another type, {types[alias_key]}"
-                yield Violation(field, text, "AMBIGUOUS_ACCELERATOR")
+                yield Violation(field, text, Reason.AMBIGUOUS_ACCELERATOR)
 
 
 def _model_violations(listed: Sequence[Model], models: Mapping[str, Model]) -> Iterator[Violation]:
@@ -144,13 +143,13 @@ def _model_violations(listed: Sequence[Model], models: Mapping[str, Model]) -> I
     for index, model in enumerate(listed):
         path = f"catalog.models[{index}]"
         if not model.base_model.strip():
-            yield Violation(f"{path}.base_model", "is required", "INVALID_MODEL")
-        for field in ("parameter_count", "num_attention_heads"):
-            if getattr(model, field) < 0:
-                yield Violation(f"{path}.{field}", "must not be negative", "INVALID_MODEL")
+            yield Violation(f"{path}.base_model", "is required", Reason.INVALID_MODEL)
+        for field, fact in model.stated().items():
+            if isinstance(fact, int) and fact < 0:
+                yield Violation(f"{path}.{field}", "must not be negative", Reason.INVALID_MODEL)
         if model.base_model in cyclic:
             text = f"{quote(model.base_model)} would be derived from itself: a cycle"
-            yield Violation(f"{path}.derived_from", text, "INVALID_MODEL")
+            yield Violation(f"{path}.derived_from", text, Reason.INVALID_MODEL)
 
 
 def _on_a_cycle(models: Mapping[str, Model]) -> set[str]:

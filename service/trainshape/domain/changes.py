@@ -1,18 +1,13 @@
 """What writes do: the changes that a plan shows, and the events that the audit log keeps."""
 
-from collections.abc import Iterator
-from enum import StrEnum
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from trainshape.domain.errors import InvalidArgument
-
-
-class Action(StrEnum):
-    CREATED = "CREATED"
-    UPDATED = "UPDATED"
-    VALIDATED = "VALIDATED"
-    REVOKED = "REVOKED"
-    RESTORED = "RESTORED"
+from trainshape.domain.errors import InvalidArgument, Reason
+from trainshape.domain.jobs import Demand
+from trainshape.domain.records import Record
+from trainshape.domain.versions import Version
+from trainshape.v1.enums import Action as Action
 
 
 class Head(NamedTuple):
@@ -28,17 +23,18 @@ class Head(NamedTuple):
 def check_revision(revision: int, newest: int, field: str) -> None:
     if not 0 <= revision <= newest:
         raise InvalidArgument(
-            "UNKNOWN_REVISION", f"{field} {revision} does not exist; the catalog is at {newest}"
+            Reason.UNKNOWN_REVISION,
+            f"{field} {revision} does not exist; the catalog is at {newest}",
         )
 
 
-class FieldChange(NamedTuple):
+class FieldChange(Record, frozen=True):
     field: str
-    before: str
-    after: str
+    before: str = ""
+    after: str = ""
 
 
-class Change(NamedTuple):
+class Change(Record, frozen=True):
     action: Action
     name: str
     fields: tuple[FieldChange, ...] = ()
@@ -51,29 +47,36 @@ class Event(NamedTuple):
     """Within its revision, from 0."""
     time: int
     actor: str
-    action: Action
+    action: str
+    """An `Action`, or one that a later release has added."""
     name: str
 
 
-def differences(before: NamedTuple, after: NamedTuple, path: str = "") -> tuple[FieldChange, ...]:
+def differences(before: Record, after: Record, prefix: str = "") -> tuple[FieldChange, ...]:
     """The fields in which two records of one type differ, as text."""
-    old, new = dict(_flatten(before, path)), dict(_flatten(after, path))
+    old, new = dict(before.flattened(prefix)), dict(after.flattened(prefix))
     return tuple(
-        FieldChange(field, old.get(field, ""), new.get(field, ""))
+        FieldChange(field, old.get(field) or "", new.get(field) or "")
         for field in old | new
         if old.get(field) != new.get(field)
     )
 
 
-def _flatten(record: NamedTuple, path: str) -> Iterator[tuple[str, str]]:
-    for field, value in record._asdict().items():
-        if field == "labels":
-            yield from ((f"{path}labels.{key}", text) for key, text in value)
-        elif hasattr(value, "_fields"):
-            yield from _flatten(value, f"{path}{field}.")
-        elif isinstance(value, tuple):
-            yield path + field, ", ".join(value)
-        elif isinstance(value, bool):
-            yield path + field, str(value).lower()
-        else:
-            yield path + field, str(value or "")
+class ImpactedJob(NamedTuple):
+    """A recorded job whose answer a write changes. A version's name is empty for a miss."""
+
+    demand: Demand
+    before: str
+    after: str
+
+
+class Outcome(NamedTuple):
+    """What a write did, or would do."""
+
+    revision: int
+    """After the call; a dry run leaves it alone."""
+    changes: Sequence[Change] = ()
+    impact: Sequence[ImpactedJob] | None = None
+    """Only on a dry run."""
+    version: Version | None = None
+    warnings: Sequence[str] = ()

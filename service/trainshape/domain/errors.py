@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
+from trainshape.v1.enums import Reason as Reason
+
 _QUOTED_CHARACTERS = 200
 
 
@@ -26,7 +28,7 @@ class Violation(NamedTuple):
 
     field: str
     description: str
-    reason: str = "INVALID_REQUEST"
+    reason: str = Reason.INVALID_REQUEST
 
 
 class TrainshapeError(Exception):
@@ -42,8 +44,9 @@ class TrainshapeError(Exception):
         metadata: Mapping[str, str] | None = None,
         violations: Sequence[Violation] = (),
     ) -> None:
-        super().__init__(reason, message)
-        self.reason = reason
+        super().__init__(str(reason), message)
+        self.reason = str(reason)
+        """The name of a `Reason`, or of the status code where gRPC itself failed the call."""
         self.message = message
         self.metadata = dict(metadata or {})
         self.violations = tuple(violations)
@@ -69,7 +72,7 @@ class NotFound(TrainshapeError):
 class NoTrainingConfiguration(NotFound):
     """No validated shape fits the job. The cause is in the server's log, never in the error."""
 
-    REASON = "NO_TRAINING_CONFIGURATION"
+    REASON = Reason.NO_TRAINING_CONFIGURATION
     MESSAGE = "No training configuration available"
 
 
@@ -123,6 +126,23 @@ class Internal(TrainshapeError):
 
 class ConstraintViolated(TrainshapeError):
     """Raised by the client: the server answered with a shape that breaks the request."""
+
+
+def invalid_request(message: str) -> InvalidArgument:
+    return InvalidArgument(Reason.INVALID_REQUEST, message)
+
+
+def limit_exceeded(message: str) -> InvalidArgument:
+    return InvalidArgument(Reason.LIMIT_EXCEEDED, message)
+
+
+def invalid_file(file: object, problem: str) -> InvalidArgument:
+    return InvalidArgument(Reason.INVALID_FILE, f"{file}: {problem}")
+
+
+def check_not_negative(field: str, number: int) -> None:
+    if number < 0:
+        raise invalid_request(f"{field} must not be negative, not {number}")
 
 
 def refuse(violations: Iterable[Violation]) -> None:

@@ -3,16 +3,17 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
-from enum import StrEnum
+from enum import Enum
 from typing import NamedTuple, TypeAlias
 
 import lark
+from msgspec import inspect as types
 
 from trainshape.domain.accelerators import AcceleratorDirectory
-from trainshape.domain.errors import InvalidArgument, quote
-from trainshape.domain.snapshots import EvidenceKind, TrainerMode
+from trainshape.domain.errors import InvalidArgument, Reason, quote
+from trainshape.domain.snapshots import Evidence, Snapshot
 from trainshape.domain.versions import State
 
 MAX_CHARACTERS = 4096
@@ -73,11 +74,13 @@ def _integer(bits: int) -> _Kind:
     return _Kind(f"a whole number that fits {bits} bits", read)
 
 
-def _choice(enum: type[StrEnum]) -> _Kind:
+def _choice(enum: type[Enum]) -> _Kind:
     """Members are declared in the order of their numbers in the API, so either names one."""
     members = {str(number): member for number, member in enumerate(enum, 1)}
     members |= {member.value: member for member in enum}
-    return _Kind(f"one of {', '.join(enum)}", lambda text: members[text.upper()].value, False)
+    return _Kind(
+        f"one of {', '.join(enum.__members__)}", lambda text: members[text.upper()].value, False
+    )
 
 
 def _finite(text: str) -> float:
@@ -96,38 +99,37 @@ def _microseconds(text: str) -> int:
 _TEXT = _Kind("text", str)
 _ACCELERATOR = _Kind("an accelerator", str, ordered=False)
 _FLAG = _Kind("true or false", lambda text: {"true": True, "false": False}[text.lower()], False)
-_COUNT = _integer(32)
+
+
+def _scalars(path: str, kind: types.Type) -> Iterator[tuple[str, _Kind]]:
+    """Every single value in a record, at any depth. Lists and maps can't be filtered on."""
+    match kind:
+        case types.StructType(fields=fields):
+            for field in fields:
+                yield from _scalars(f"{path}.{field.name}", field.type)
+        case types.UnionType(types=options):
+            for option in options:
+                yield from _scalars(path, option)
+        case types.EnumType(cls=enum):
+            yield path, _choice(enum)
+        case types.IntType(le=int64_bound):
+            yield path, _integer(64 if int64_bound else 32)
+        case types.FloatType():
+            yield path, _Kind("a finite number", _finite)
+        case types.BoolType():
+            yield path, _FLAG
+        case types.StrType():
+            yield path, _TEXT
+
 
 FIELDS = {
-    "name": _TEXT,
-    "digest": _TEXT,
+    **dict.fromkeys(("name", "digest", "revoke_reason"), _TEXT),
+    **dict.fromkeys(("validated", "latest_validated", "public"), _FLAG),
     "state": _choice(State),
-    "validated": _FLAG,
-    "latest_validated": _FLAG,
-    "public": _FLAG,
-    "revoke_reason": _TEXT,
     "create_time": _Kind('a time with its zone, such as "2026-01-31T09:00:00Z"', _microseconds),
-    "evidence.kind": _choice(EvidenceKind),
-    "evidence.uri": _TEXT,
-    "evidence.note": _TEXT,
-    "evidence.tokens_per_second_per_accelerator": _Kind("a finite number", _finite),
-    "snapshot.base_model": _TEXT,
-    "snapshot.model_type": _TEXT,
-    "snapshot.parameter_count": _integer(64),
-    "snapshot.trainer_mode": _choice(TrainerMode),
+    **dict(_scalars("evidence", types.type_info(Evidence))),
+    **dict(_scalars("snapshot", types.type_info(Snapshot))),
     "snapshot.accelerator_type": _ACCELERATOR,
-    "snapshot.node_count": _COUNT,
-    "snapshot.accelerator_count": _COUNT,
-    "snapshot.max_supported_context_length": _COUNT,
-    "snapshot.base_model_weight_precision": _TEXT,
-    "snapshot.trainer_image_tag": _TEXT,
-    "snapshot.deployment_shape_version": _TEXT,
-    "snapshot.deployment_image_tag": _TEXT,
-    "snapshot.trainer_sharding_scheme.tensor_parallelism": _COUNT,
-    "snapshot.trainer_sharding_scheme.pipeline_parallelism": _COUNT,
-    "snapshot.trainer_sharding_scheme.context_parallelism": _COUNT,
-    "snapshot.trainer_sharding_scheme.expert_parallelism": _COUNT,
-    "snapshot.trainer_sharding_scheme.sequence_parallelism": _FLAG,
 }
 
 
@@ -212,7 +214,7 @@ def _unquote(literal: lark.Token) -> str:
 
 def _invalid(position: int | None, problem: str) -> InvalidArgument:
     return InvalidArgument(
-        "INVALID_FILTER",
+        Reason.INVALID_FILTER,
         f"invalid filter at position {position}: {problem}",
         {"position": str(position)},
     )

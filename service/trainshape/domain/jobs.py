@@ -1,30 +1,22 @@
 """A job: what a caller asks a shape for."""
 
-from enum import StrEnum
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 from trainshape.domain import names
 from trainshape.domain.accelerators import AcceleratorDirectory
 from trainshape.domain.catalogs import Reference
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import check_not_negative, invalid_request, quote
 from trainshape.domain.models import Model, ancestors
+from trainshape.domain.records import Record
 from trainshape.domain.snapshots import TrainerMode
+from trainshape.v1.enums import Ranking as Ranking
+from trainshape.v1.enums import TrainerRole as TrainerRole
 
 _COUNTS = ("lora_rank", "max_seq_len", "max_node_count", "max_accelerator_count")
 
 
-class TrainerRole(StrEnum):
-    POLICY = "POLICY"
-    REFERENCE = "REFERENCE"
-
-
-class Ranking(StrEnum):
-    FEWEST_ACCELERATORS = "FEWEST_ACCELERATORS"
-    SMALLEST_CONTEXT = "SMALLEST_CONTEXT"
-    HIGHEST_THROUGHPUT = "HIGHEST_THROUGHPUT"
-
-
-class Job(NamedTuple):
+class Job(Record, frozen=True):
     """The fields of a `SelectShapeRequest` that can change the choice, under the same names."""
 
     base_model: str = ""
@@ -62,31 +54,14 @@ class Job(NamedTuple):
             return (self.accelerator_type, *self.alternative_accelerator_types)
         return self.alternative_accelerator_types
 
-    def stated(self) -> dict[str, Any]:
-        """The fields that differ from their defaults, as plain data."""
-        fields: dict[str, Any] = {
-            name: value
-            for name, value, default in zip(self._fields, self, _DEFAULTS, strict=True)
-            if value != default
-        }
-        if self.model:
-            fields["model"] = {name: fact for name, fact in self.model._asdict().items() if fact}
-        return fields
 
+class SelectionRequest(NamedTuple):
+    """A job, and how to answer it."""
 
-_DEFAULTS = Job()
-
-
-def job_from_stated(fields: dict[str, Any]) -> Job:
-    """The inverse of `Job.stated`, for data that has been through JSON."""
-    job = Job(**fields)
-    return job._replace(
-        trainer_role=TrainerRole(job.trainer_role),
-        alternative_accelerator_types=tuple(job.alternative_accelerator_types),
-        excluded_accelerator_types=tuple(job.excluded_accelerator_types),
-        model=Model(**{"base_model": "", **fields["model"]}) if "model" in fields else None,
-        ranking=Ranking(job.ranking),
-    )
+    job: Job
+    max_alternatives: int
+    max_staleness: float
+    """In seconds."""
 
 
 class Demand(NamedTuple):
@@ -103,15 +78,16 @@ class Criteria(NamedTuple):
     job: Job
     model: Model
     ancestors: tuple[str, ...]
+    fine_tune: Model = Model()
+    """The size and the attention heads that an ancestor's shape must suit."""
 
 
 def check_job(job: Job) -> None:
     """Refuse a job that is wrong whatever the catalog holds."""
     if not job.base_model.strip():
-        raise InvalidArgument("INVALID_REQUEST", "base_model is required")
+        raise invalid_request("base_model is required")
     for field in _COUNTS:
-        if (count := getattr(job, field)) < 0:
-            raise InvalidArgument("INVALID_REQUEST", f"{field} must not be negative, not {count}")
+        check_not_negative(field, getattr(job, field))
     if job.account:
         names.check_account(job.account, "account")
     if job.shape_account:
@@ -122,14 +98,13 @@ def check_job(job: Job) -> None:
 
 def _check_model(model: Model, base_model: str) -> None:
     if model.base_model not in ("", base_model):
-        raise InvalidArgument(
-            "INVALID_REQUEST",
+        raise invalid_request(
             f"model.base_model {quote(model.base_model)} is not base_model {quote(base_model)}; "
-            "name the model that it is a fine-tune of in model.derived_from",
+            "name the model that it is a fine-tune of in model.derived_from"
         )
-    for field in ("parameter_count", "num_attention_heads"):
-        if getattr(model, field) < 0:
-            raise InvalidArgument("INVALID_REQUEST", f"model.{field} must not be negative")
+    for field, fact in model.stated().items():
+        if isinstance(fact, int):
+            check_not_negative(f"model.{field}", fact)
 
 
 def canonical_job(job: Job, accelerators: AcceleratorDirectory) -> Job:
@@ -145,8 +120,18 @@ def canonical_job(job: Job, accelerators: AcceleratorDirectory) -> Job:
 
 def criteria_of(job: Job, reference: Reference) -> Criteria:
     """Look a canonical job's model up. The catalog's facts win over the request's."""
-    model = reference.models.get(job.base_model)
-    if model is None:
-        model = (job.model or Model(""))._replace(base_model=job.base_model)
-    lineage = tuple(ancestors(model, reference.models)) if model.derived_from else ()
-    return Criteria(job, model, lineage)
+    models, stated = reference.models, job.model or Model()
+    model = models.get(job.base_model) or stated._replace(base_model=job.base_model)
+    if not model.derived_from:
+        return Criteria(job, model, ())
+    lineage = tuple(ancestors(model, models))
+    # A fine-tune of a fine-tune is as large as its parent, unless it says otherwise.
+    tuned = [model, *(models[name] for name in lineage[:-1])]
+    size = next((each.parameter_count for each in tuned if each.parameter_count), 0)
+    heads = next((each.num_attention_heads for each in tuned if each.num_attention_heads), 0)
+    # Where the job and the catalog disagree, a shape must suit both.
+    fine_tune = Model(
+        parameter_count=max(size, stated.parameter_count),
+        num_attention_heads=math.gcd(heads, stated.num_attention_heads),
+    )
+    return Criteria(job, model, lineage, fine_tune)

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainshape.domain import names
 from trainshape.domain.changes import Action, Change, FieldChange, Head, differences
-from trainshape.domain.errors import FailedPrecondition, NotFound, quote
+from trainshape.domain.errors import FailedPrecondition, NotFound, Reason, quote
 from trainshape.domain.models import Model
 from trainshape.domain.snapshots import Evidence, Snapshot
 from trainshape.domain.versions import State, Version
@@ -14,7 +14,7 @@ PRUNE_REASON = "pruned: left out of the applied catalog"
 
 
 def version_not_found(name: str) -> NotFound:
-    return NotFound("VERSION_NOT_FOUND", f"version {quote(name)} does not exist")
+    return NotFound(Reason.VERSION_NOT_FOUND, f"version {quote(name)} does not exist")
 
 
 def standing_version(versions: Sequence[Version]) -> Version | None:
@@ -68,14 +68,8 @@ class Shape:
             digest=digest,
             create_revision=self._head.revision,
             create_time=self._head.time,
-            public=any(version.public for version in self.versions),
-            latest_validated=False,
-            validate_revision=0,
-            revoke_reason="",
-            pruned=False,
-            state=State.DRAFT,
             snapshot=snapshot,
-            evidence=None,
+            public=any(version.public for version in self.versions),
             **_model_facts(snapshot, model),
         )
         self.versions.append(version)
@@ -86,7 +80,7 @@ class Shape:
         version = self.find(number)
         if version.state is State.REVOKED and not reinstate:
             raise FailedPrecondition(
-                "VERSION_REVOKED",
+                Reason.VERSION_REVOKED,
                 f"{version.name} was revoked ({quote(version.revoke_reason)}); "
                 "set reinstate to bring it back",
             )
@@ -109,9 +103,27 @@ class Shape:
             pruned=False,
         )
 
+    def validate_from_file(self, version: Version, evidence: Evidence) -> str | None:
+        """Validate with a file's evidence, unless newer was recorded by hand. Returns a warning."""
+        recorded, warning = version.evidence, None
+        kept = evidence
+        if recorded and recorded not in (evidence, version.applied_evidence):
+            what = f"the evidence that was recorded for {version.name}, {quote(recorded.uri)},"
+            if evidence == version.applied_evidence:
+                kept = recorded
+                warning = (
+                    f"{what} is newer than the file's and is kept; copy it into the file, or "
+                    "validate the version with the file's"
+                )
+            else:
+                warning = f"{what} is replaced by the file's"
+        validated = self.validate(version.number, kept, reinstate=False)
+        self._update(validated, applied_evidence=evidence)
+        return warning
+
     def revoke(self, numbers: Iterable[int | None], reason: str, *, prune: bool = False) -> None:
         was_latest = self.latest
-        # Found first, so that `latest` can't come to mean the version that this falls back on.
+        # Resolve the numbers first: once the latest is revoked, `latest` names another version.
         for version in dict.fromkeys([self.find(number) for number in numbers]):
             # Revoking a pruned version by hand keeps it out when the file comes back.
             if version.state is not State.REVOKED or (version.pruned and not prune):

@@ -1,15 +1,16 @@
 """Models, and the fine-tunes that descend from them."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+
+from trainshape.domain.records import Int64, Record
 
 
-class Model(NamedTuple):
+class Model(Record, frozen=True):
     """A model's facts. Zero or empty means unknown."""
 
-    base_model: str
+    base_model: str = ""
     model_type: str = ""
-    parameter_count: int = 0
+    parameter_count: Int64 = 0
     num_attention_heads: int = 0
     derived_from: str = ""
 

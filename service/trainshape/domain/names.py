@@ -2,7 +2,7 @@
 
 import re
 
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import InvalidArgument, Reason, quote
 
 ID_PATTERN = "[a-z0-9][a-z0-9.-]{0,127}"
 SHAPE_PATTERN = f"accounts/{ID_PATTERN}/trainingShapes/{ID_PATTERN}"
@@ -72,5 +72,5 @@ def parse_parent(parent: str) -> tuple[str, str]:
 
 def _invalid(field: str, name: str, form: str) -> InvalidArgument:
     return InvalidArgument(
-        "INVALID_NAME", f"{field} {quote(name)} is not {form}; ids match {ID_PATTERN}"
+        Reason.INVALID_NAME, f"{field} {quote(name)} is not {form}; ids match {ID_PATTERN}"
     )

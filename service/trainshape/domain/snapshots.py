@@ -4,28 +4,18 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator
-from enum import StrEnum
-from typing import NamedTuple
 
-from trainshape.domain.errors import Violation, quote
+from trainshape.domain.errors import Reason, Violation, quote
 from trainshape.domain.models import Model
+from trainshape.domain.records import Int64, Record, TextMap
+from trainshape.v1.enums import EvidenceKind as EvidenceKind
+from trainshape.v1.enums import TrainerMode as TrainerMode
 
 # Ranks are int32.
 _MAX_ACCELERATORS = 2**31 - 1
 
 
-class TrainerMode(StrEnum):
-    POLICY_TRAINER = "POLICY_TRAINER"
-    FORWARD_ONLY = "FORWARD_ONLY"
-    LORA_TRAINER = "LORA_TRAINER"
-
-
-class EvidenceKind(StrEnum):
-    RUN = "RUN"
-    PUBLISHED = "PUBLISHED"
-
-
-class ShardingScheme(NamedTuple):
+class ShardingScheme(Record, frozen=True):
     """Degrees as written: 0 means "not stated", and counts as 1."""
 
     tensor_parallelism: int = 0
@@ -34,11 +24,17 @@ class ShardingScheme(NamedTuple):
     expert_parallelism: int = 0
     sequence_parallelism: bool = False
 
+    @property
+    def degrees(self) -> tuple[int, int, int, int]:
+        """tp, pp, cp and ep, with 1 where one is not stated."""
+        tp, pp = self.tensor_parallelism or 1, self.pipeline_parallelism or 1
+        return tp, pp, self.context_parallelism or 1, self.expert_parallelism or 1
 
-class Snapshot(NamedTuple):
+
+class Snapshot(Record, frozen=True):
     base_model: str = ""
     model_type: str = ""
-    parameter_count: int = 0
+    parameter_count: Int64 = 0
     trainer_mode: TrainerMode | None = None
     accelerator_type: str = ""
     node_count: int = 0
@@ -50,15 +46,14 @@ class Snapshot(NamedTuple):
     deployment_shape_version: str = ""
     deployment_image_tag: str = ""
     trainer_sharding_scheme: ShardingScheme = ShardingScheme()
-    labels: tuple[tuple[str, str], ...] = ()
-    """Sorted by key."""
+    labels: TextMap = TextMap()
 
     @property
     def total_accelerators(self) -> int:
         return self.node_count * self.accelerator_count
 
 
-class Evidence(NamedTuple):
+class Evidence(Record, frozen=True):
     kind: EvidenceKind | None = None
     uri: str = ""
     note: str = ""
@@ -71,24 +66,17 @@ def digest_of(snapshot: Snapshot) -> str:
     Digests are stored, so this form is fixed. Unstated fields are left out so that a field added
     later changes no existing digest.
     """
-    fields = snapshot._asdict()
-    fields["labels"] = dict(snapshot.labels)
-    fields["trainer_sharding_scheme"] = _stated(snapshot.trainer_sharding_scheme._asdict())
-    text = json.dumps(_stated(fields), sort_keys=True, separators=(",", ":"))
+    text = json.dumps(snapshot.stated(), sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _stated(fields: dict[str, object]) -> dict[str, object]:
-    return {name: value for name, value in fields.items() if value}
 
 
 def snapshot_violations(snapshot: Snapshot, model: Model | None, path: str) -> list[Violation]:
     """What makes a snapshot impossible to launch. `model` is its model, if that is registered."""
     problems = list(_field_problems(snapshot))
     counts = (snapshot.node_count, snapshot.accelerator_count)
-    if min(counts) > 0 and min(snapshot.trainer_sharding_scheme) >= 0:
+    if min(counts) > 0 and min(snapshot.trainer_sharding_scheme.degrees) > 0:
         problems += _sharding_problems(snapshot, model)
-    return [Violation(f"{path}.{field}", text, "INVALID_SNAPSHOT") for field, text in problems]
+    return [Violation(f"{path}.{field}", text, Reason.INVALID_SNAPSHOT) for field, text in problems]
 
 
 def _field_problems(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
@@ -100,15 +88,15 @@ def _field_problems(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
             yield field, f"must be positive, not {count}"
     if snapshot.parameter_count < 0:
         yield "parameter_count", f"must not be negative, not {snapshot.parameter_count}"
-    for field, degree in zip(ShardingScheme._fields, snapshot.trainer_sharding_scheme, strict=True):
-        if degree < 0:
+    for field, degree in snapshot.trainer_sharding_scheme.stated().items():
+        if isinstance(degree, int) and degree < 0:
             yield f"trainer_sharding_scheme.{field}", f"must not be negative, not {degree}"
 
 
 def _sharding_problems(snapshot: Snapshot, model: Model | None) -> Iterator[tuple[str, str]]:
     # Rules that only look plausible are left out, because published shapes break them: pp
     # dividing the layers, tp dividing the key-value heads, tp·pp·cp·ep dividing the accelerators.
-    tp, pp, cp, ep = (degree or 1 for degree in snapshot.trainer_sharding_scheme[:4])
+    tp, pp, cp, ep = snapshot.trainer_sharding_scheme.degrees
     total = snapshot.total_accelerators
     field = "trainer_sharding_scheme"
     if total > _MAX_ACCELERATORS:
@@ -133,4 +121,4 @@ def evidence_violations(evidence: Evidence, path: str) -> list[Violation]:
         problems.append(
             ("tokens_per_second_per_accelerator", f"must be finite and 0 or more, not {throughput}")
         )
-    return [Violation(f"{path}.{field}", text, "INVALID_EVIDENCE") for field, text in problems]
+    return [Violation(f"{path}.{field}", text, Reason.INVALID_EVIDENCE) for field, text in problems]

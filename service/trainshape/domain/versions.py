@@ -1,38 +1,42 @@
 """A version: one snapshot of a shape, and where it stands at some revision."""
 
-from enum import StrEnum
-from typing import NamedTuple
-
+from trainshape.domain.records import Int64, Record
 from trainshape.domain.snapshots import Evidence, Snapshot
+from trainshape.v1.enums import State as State
 
 
-class State(StrEnum):
-    DRAFT = "DRAFT"
-    VALIDATED = "VALIDATED"
-    REVOKED = "REVOKED"
-
-
-class Version(NamedTuple):
+class Version(Record, frozen=True):
     name: str
     shape: str
     account: str
     number: int
     digest: str
-    create_revision: int
-    create_time: int
+    create_revision: Int64
+    create_time: Int64
     """Microseconds since the epoch, as every time in the domain is."""
-    model_type: str
-    """The snapshot's, or else the registered model's: correcting a model corrects its shapes."""
-    parameter_count: int
-    """As `model_type`."""
-    public: bool
-    latest_validated: bool
-    validate_revision: int
-    """When it was last validated, or 0. Orders the versions that a revocation falls back on."""
-    revoke_reason: str
-    pruned: bool
-    """Revoked by an apply's `prune`, which a later apply may undo."""
-    state: State
     snapshot: Snapshot
     """As it was written, which is what the digest covers."""
-    evidence: Evidence | None
+    model_type: str = ""
+    """The snapshot's, or else the registered model's: correcting a model corrects its shapes."""
+    parameter_count: Int64 = 0
+    """As `model_type`."""
+    public: bool = False
+    state: State = State.DRAFT
+    latest_validated: bool = False
+    validate_revision: Int64 = 0
+    """When it was last validated, or 0. Orders the versions that a revocation falls back on."""
+    revoke_reason: str = ""
+    pruned: bool = False
+    """Revoked by an apply's `prune`, which a later apply may undo."""
+    evidence: Evidence | None = None
+    applied_evidence: Evidence | None = None
+    """What a catalog file last gave it. Where `evidence` differs, it was recorded by hand since."""
+
+    @property
+    def evidence_kind(self) -> str:
+        return (self.evidence and self.evidence.kind) or ""
+
+    @property
+    def folded_precision(self) -> str:
+        """Stored for SQL to compare, because the two databases fold case differently."""
+        return self.snapshot.base_model_weight_precision.casefold()

@@ -1,20 +1,33 @@
 """Which shapes a set of hosts can run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 from trainshape.domain.accelerators import AcceleratorDirectory
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import InvalidArgument, Reason, quote
 from trainshape.domain.jobs import Job
+from trainshape.domain.records import Message
 from trainshape.domain.snapshots import Snapshot
-from trainshape.domain.versions import Version
-from trainshape.slots import ResolvedSlots
+from trainshape.slots.resolve import HasHosts, ResolvedSlots
 
 # ROCm reads CUDA_VISIBLE_DEVICES too. On any other vendor's devices the mask would choose nothing.
 _VENDORS = ("NVIDIA", "AMD")
 
 
-def check_accelerator(job: Job, accelerators: AcceleratorDirectory) -> None:
+class Version(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def snapshot(self) -> Snapshot | Message: ...
+
+
+def check_accelerator(
+    job: Job | Message, accelerators: AcceleratorDirectory | Iterable[Message]
+) -> None:
     """Refuse a job that doesn't name the one kind of GPU that its hosts have."""
+    job = Job.of(job)
+    if not isinstance(accelerators, AcceleratorDirectory):
+        accelerators = AcceleratorDirectory(accelerators)
     if not job.accelerator_type:
         problem = "job.accelerator_type is required: it states what the hosts have"
     elif job.alternative_accelerator_types:
@@ -27,27 +40,28 @@ def check_accelerator(job: Job, accelerators: AcceleratorDirectory) -> None:
             f"launches are planned for {' and '.join(_VENDORS)} only, and the vendor of "
             f"{quote(accelerator.accelerator_type)} is {quote(accelerator.vendor)}"
         )
-    raise InvalidArgument("INVALID_LAUNCH", problem)
+    raise InvalidArgument(Reason.INVALID_LAUNCH, problem)
 
 
-def fits_on(slots: ResolvedSlots) -> Callable[[Snapshot], bool]:
+def fits_on(slots: HasHosts) -> Callable[[Snapshot | Message], bool]:
     """A test of whether `slots` has enough hosts, each with enough slots, for a shape."""
-    widths = sorted(map(len, slots.hosts.values()), reverse=True)
+    widths = sorted(map(len, ResolvedSlots.of(slots).hosts.values()), reverse=True)
 
-    def fits(snapshot: Snapshot) -> bool:
+    def fits(snapshot: Snapshot | Message) -> bool:
+        snapshot = Snapshot.of(snapshot)
         nodes = snapshot.node_count
         return nodes <= len(widths) and widths[nodes - 1] >= snapshot.accelerator_count
 
     return fits
 
 
-def none_fits(versions: Sequence[Version], slots: ResolvedSlots) -> InvalidArgument:
+def none_fits(versions: Sequence[Version], slots: HasHosts) -> InvalidArgument:
     """The refusal for a job whose `versions` are all too large for `slots`."""
-    smallest = min(versions, key=lambda version: version.snapshot.total_accelerators)
+    smallest = min(versions, key=lambda each: Snapshot.of(each.snapshot).total_accelerators)
     return InvalidArgument(
-        "NOT_ENOUGH_SLOTS",
+        Reason.NOT_ENOUGH_SLOTS,
         f"no shape for this job fits the hosts: the smallest, {smallest.name}, "
-        f"{_shortfall(smallest.snapshot, slots)}",
+        f"{_shortfall(Snapshot.of(smallest.snapshot), ResolvedSlots.of(slots))}",
         {"smallest_version": smallest.name},
     )
 
@@ -56,7 +70,7 @@ def take(snapshot: Snapshot, slots: ResolvedSlots) -> ResolvedSlots:
     """The first hosts that have enough slots for a node of the shape, with their first slots."""
     hosts = _wide_enough(snapshot, slots)[: snapshot.node_count]
     if len(hosts) < snapshot.node_count:
-        raise InvalidArgument("NOT_ENOUGH_SLOTS", f"the shape {_shortfall(snapshot, slots)}")
+        raise InvalidArgument(Reason.NOT_ENOUGH_SLOTS, f"the shape {_shortfall(snapshot, slots)}")
     return ResolvedSlots({name: slots.hosts[name][: snapshot.accelerator_count] for name in hosts})
 
 

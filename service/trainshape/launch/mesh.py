@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
-from trainshape.domain.errors import InvalidArgument
+from trainshape.domain.errors import InvalidArgument, Reason
 from trainshape.domain.snapshots import Snapshot
 
 
 class Axis(NamedTuple):
+    """One axis of the mesh of ranks."""
+
     size: int
     stride: int
     """How far apart the world ranks of two neighbours on the axis are."""
@@ -18,13 +20,13 @@ class Axis(NamedTuple):
 
 def mesh_axes(snapshot: Snapshot) -> dict[str, Axis]:
     """`tp`, `cp`, `dp` and `pp`; with expert parallelism, `ep` and `edp` too."""
-    tp, pp, cp, ep = (degree or 1 for degree in snapshot.trainer_sharding_scheme[:4])
+    tp, pp, cp, ep = snapshot.trainer_sharding_scheme.degrees
     world = snapshot.total_accelerators
     # The catalog stores no such shape, but a library's caller may build one.
     positive = min(tp, pp, cp, ep, snapshot.node_count, snapshot.accelerator_count) > 0
     if not positive or world % (tp * cp * pp) or world % (ep * pp):
         message = f"tp={tp}, cp={cp}, pp={pp} and ep={ep} make no mesh of {world} ranks"
-        raise InvalidArgument("INVALID_SNAPSHOT", message)
+        raise InvalidArgument(Reason.INVALID_SNAPSHOT, message)
     stage = world // pp
     axes = {
         "tp": Axis(tp, 1),

@@ -5,18 +5,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trainshape.domain.errors import InvalidArgument
+from trainshape.domain.errors import limit_exceeded
+from trainshape.domain.records import Message
 from trainshape.domain.snapshots import Snapshot
-from trainshape.launch.commands import Launcher, Script, launcher_argv, script_argv
 from trainshape.launch.fit import take
+from trainshape.launch.launchers import LAUNCHERS
 from trainshape.launch.mesh import Axis, mesh_axes
-from trainshape.slots import ResolvedSlots
+from trainshape.launch.script import DEFAULT_PORT, Rendezvous, Script
+from trainshape.slots.resolve import HasHosts, ResolvedSlots
 
 _MAX_RANKS = 131_072
 _MAX_COMMAND_MIB = 64
 
 
 class Node(NamedTuple):
+    """One host's part in the job."""
+
     hostname: str
     node_rank: int
     slots: tuple[int, ...]
@@ -28,6 +32,8 @@ class Node(NamedTuple):
 
 
 class Rank(NamedTuple):
+    """One process of the job."""
+
     rank: int
     hostname: str
     slot: int
@@ -36,6 +42,8 @@ class Rank(NamedTuple):
 
 @dataclass(frozen=True)
 class LaunchPlan:
+    """What to run on each node, and which rank ends up where."""
+
     nodes: Sequence[Node]
     axes: Mapping[str, Axis]
     """`axes["tp"].position(rank)` is a rank's place in its tensor-parallel group."""
@@ -50,15 +58,15 @@ class LaunchPlan:
 
 
 def plan_launch(
-    version_name: str, snapshot: Snapshot, slots: ResolvedSlots, script: Script
+    version_name: str, snapshot: Snapshot | Message, slots: HasHosts, script: Script
 ) -> LaunchPlan:
     """Lay a shape out on the first of `slots` that fit it, and write each node's command."""
+    snapshot, slots = Snapshot.of(snapshot), ResolvedSlots.of(slots)
     axes = mesh_axes(snapshot)
     if snapshot.total_accelerators > _MAX_RANKS:
-        raise InvalidArgument(
-            "LIMIT_EXCEEDED",
+        raise limit_exceeded(
             f"{version_name} has {snapshot.total_accelerators:,} ranks; "
-            f"the limit for a launch is {_MAX_RANKS:,}",
+            f"the limit for a launch is {_MAX_RANKS:,}"
         )
     used = take(snapshot, slots)
     shared_env = {"TRAINSHAPE_VERSION": version_name} | {
@@ -70,32 +78,31 @@ def plan_launch(
 
 
 def _nodes(used: ResolvedSlots, shared_env: dict[str, str], script: Script) -> Iterator[Node]:
-    launcher_of = launcher_argv(script, used)
-    command = script_argv(script)
+    master, width = next((name, len(slots)) for name, slots in used.hosts.items())
+    port = script.master_port or DEFAULT_PORT
+    rendezvous = Rendezvous(len(used.hosts), width, master, port, used.world_info)
+    launcher = LAUNCHERS[script.launcher]
+    command = launcher.escape(script.command)
     quoted_command = shlex.join(command)
     assignments = " ".join(f"{name}={shlex.quote(value)}" for name, value in shared_env.items())
     for node_rank, (hostname, slots) in enumerate(used.hosts.items()):
         mask = ",".join(map(str, slots))
-        launcher = launcher_of(node_rank)
-        shell = f"CUDA_VISIBLE_DEVICES={mask} {assignments} {shlex.join(launcher)} {quoted_command}"
+        argv = launcher.argv(rendezvous, str(node_rank))
+        shell = f"CUDA_VISIBLE_DEVICES={mask} {assignments} {shlex.join(argv)} {quoted_command}"
         if node_rank == 0:
-            _check_size(shell, len(used.hosts), script.launcher)
+            _check_size(shell, len(used.hosts), launcher.ADVICE_WHEN_TOO_LARGE)
         env = {"CUDA_VISIBLE_DEVICES": mask} | shared_env
-        yield Node(hostname, node_rank, slots, env, launcher + command, shell)
+        yield Node(hostname, node_rank, slots, env, argv + command, shell)
 
 
-def _check_size(shell: str, node_count: int, launcher: Launcher) -> None:
+def _check_size(shell: str, node_count: int, advice: str) -> None:
     """Refuse, from its first node, a plan whose commands would take gigabytes."""
     # A node holds its command twice: as `env` and `argv`, and as `shell`.
     mebibytes = 2 * len(shell.encode(errors="replace")) * node_count / 2**20
     if mebibytes > _MAX_COMMAND_MIB:
-        advice = "shorten the command"
-        if launcher == Launcher.DEEPSPEED:
-            advice = "DeepSpeed's lists every host on every node, so use TORCHRUN"
-        raise InvalidArgument(
-            "LIMIT_EXCEEDED",
+        raise limit_exceeded(
             f"the commands of {node_count:,} nodes would take {mebibytes:,.0f} MiB, over the "
-            f"limit of {_MAX_COMMAND_MIB} MiB; {advice}",
+            f"limit of {_MAX_COMMAND_MIB} MiB; {advice}"
         )
 
 

@@ -8,7 +8,7 @@ from trainshape.manifest.fireworks import VERSIONS_KEYS, Listing
 from trainshape.manifest.messages import EntryReader, expected
 from trainshape.manifest.origins import CatalogBuilder
 from trainshape.manifest.problems import advice
-from trainshape.manifest.trees import Node
+from trainshape.manifest.trees import Node, Path
 from trainshape.v1 import resources_pb2 as pb
 
 _ENTRY_TYPES = {
@@ -29,10 +29,10 @@ class DocumentReader:
         self._listing = Listing(builder)
         self.states_anything = False
 
-    def entry(self, path: tuple[str, ...], node: Node) -> bool:
+    def entry(self, path: Path, node: Node) -> bool:
         if path not in _LISTS:
             return False
-        collection = path[-1]
+        collection = str(path[-1])
         if collection in VERSIONS_KEYS:
             self._listing.read_version(node)
             return True

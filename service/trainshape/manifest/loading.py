@@ -4,15 +4,20 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from trainshape.data import builtin_accelerators
 from trainshape.domain import names
+from trainshape.domain.accelerators import Accelerator, AcceleratorDirectory
 from trainshape.domain.catalogs import Reference, check_catalog
-from trainshape.domain.errors import InvalidArgument, Violation
+from trainshape.domain.errors import InvalidArgument, Reason, Violation
+from trainshape.domain.models import Model
+from trainshape.files.text import Unreadable, read_text
 from trainshape.manifest.documents import DocumentReader
 from trainshape.manifest.origins import CatalogBuilder
-from trainshape.manifest.problems import InvalidFiles, Problem, Unreadable
+from trainshape.manifest.problems import InvalidFiles, Problem
 from trainshape.manifest.starter import STARTER_ACCOUNT
 from trainshape.manifest.table import read_table
 from trainshape.manifest.trees import parse_json, parse_yaml
+from trainshape.v1.resources_pb2 import Catalog
 from trainshape.wire.limits import MAX_MESSAGE_BYTES, limit_violations
 from trainshape.wire.resources import read_catalog
 
@@ -36,14 +41,14 @@ class Manifest:
         """The file, line and field of a violation at a path such as `catalog.shapes[3].name`."""
         return self._builder.place(violation)
 
-    def check(self, known: Reference) -> list[Problem]:
+    def check(self, known: Reference | Catalog) -> list[Problem]:
         """Everything for which a server with `known` accelerators and models would refuse it."""
         if (size := self.catalog.ByteSize()) > MAX_MESSAGE_BYTES:
             limit = f"the catalog takes {size:,} bytes; the limit is {MAX_MESSAGE_BYTES:,}"
-            return [Problem("", 0, "", limit, "LIMIT_EXCEEDED")]
+            return [Problem("", 0, "", limit, Reason.LIMIT_EXCEEDED)]
         violations = [
             *limit_violations(self.catalog, "catalog."),
-            *check_catalog(read_catalog(self.catalog), known).violations,
+            *check_catalog(read_catalog(self.catalog), _as_reference(known)).violations,
         ]
         first_places = self._first_places(violations)
         return [
@@ -51,12 +56,12 @@ class Manifest:
                 each._replace(description=each.description + first_places.get(each.field, ""))
             )
             for each in violations
-            if not self._builder.is_echo(each)
+            if not self._builder.is_follow_on(each)
         ]
 
     def _first_places(self, violations: list[Violation]) -> dict[str, str]:
         """For each repeated shape or model, words that say where it first stands."""
-        if all(violation.reason != "DUPLICATE_ENTRY" for violation in violations):
+        if all(violation.reason != Reason.DUPLICATE_ENTRY for violation in violations):
             return {}
         places = {}
         for collection, key in (("shapes", "name"), ("models", "base_model")):
@@ -70,18 +75,21 @@ class Manifest:
 
 
 def load(
-    paths: Iterable[str | os.PathLike[str]],
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     account: str = STARTER_ACCOUNT,
     *,
-    known: Reference | None = None,
+    known: Reference | Catalog | None = None,
 ) -> Manifest:
-    """Read files and folders into one catalog, or raise `InvalidFiles` with every error in them.
+    """Read one file or folder, or several, into one catalog. `InvalidFiles` lists every error.
 
     `account` owns the CSV rows that name no account. With `known`, the errors also hold all that
-    `Manifest.check` finds, so that a misspelt key doesn't hide a broken rule.
+    `Manifest.check` finds, so that a misspelt key doesn't hide a broken rule. `known` is a
+    `Catalog` with a server's accelerators and models; an empty one means the built-in accelerators.
     """
     names.check_account(account, "account")
     builder = CatalogBuilder()
+    if isinstance(paths, str | os.PathLike):
+        paths = [paths]
     for file in _distinct_files([Path(path) for path in paths], builder):
         builder.files.append(str(file))
         try:
@@ -90,10 +98,10 @@ def load(
             builder.errors.append(
                 Problem(str(file), error.line, "", error.description, error.reason)
             )
-            if error.reason == "LIMIT_EXCEEDED":
+            if error.reason == Reason.LIMIT_EXCEEDED:
                 raise InvalidFiles(builder.errors, builder.warnings) from None
     manifest = Manifest(builder)
-    if known:
+    if known is not None:
         builder.errors += manifest.check(known)
     if builder.errors:
         raise InvalidFiles(builder.errors, builder.warnings)
@@ -102,7 +110,7 @@ def load(
 
 def _distinct_files(paths: list[Path], builder: CatalogBuilder) -> Iterable[Path]:
     if not paths:
-        raise InvalidArgument("INVALID_FILE", "no catalog file was given")
+        raise InvalidArgument(Reason.INVALID_FILE, "no catalog file was given")
     files: dict[str, Path] = {}
     for path in paths:
         found = list(_files_under(path, set(), builder)) if path.is_dir() else [path]
@@ -152,15 +160,18 @@ def _read_file(path: Path, account: str, builder: CatalogBuilder) -> None:
 
 def _read_text(path: Path) -> str:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MAX_FILE_CHARACTERS + 1)
+        text = read_text(path, _MAX_FILE_CHARACTERS)
     except OSError as error:
         raise Unreadable(0, f"can't be read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise Unreadable(0, "is not UTF-8 text; save it as UTF-8") from None
-    if len(text) > _MAX_FILE_CHARACTERS:
-        limit = f"is over the limit of {_MAX_FILE_CHARACTERS:,} characters"
-        raise Unreadable(0, limit, "LIMIT_EXCEEDED")
     if not text or text.isspace():
         raise Unreadable(0, "is empty")
     return text
+
+
+def _as_reference(known: Reference | Catalog) -> Reference:
+    if isinstance(known, Reference):
+        return known
+    builtin = builtin_accelerators()
+    accelerators = [*builtin.by_type.values(), *map(Accelerator.of, known.accelerators)]
+    models = {model.base_model: Model.of(model) for model in known.models}
+    return Reference(AcceleratorDirectory(accelerators, builtin.ambiguous), models)

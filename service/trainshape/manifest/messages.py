@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from trainshape.domain.errors import quote
+from trainshape.domain.records import is_map, is_repeated
 from trainshape.manifest.origins import CatalogBuilder
 from trainshape.manifest.problems import advice, closest
 from trainshape.manifest.scalars import reader_for
@@ -58,21 +59,22 @@ class EntryReader:
             self.refuse(node, path, str(error))
             return None
 
-    def texts(self, node: Node, path: str) -> list[str] | None:
+    def items(self, node: Node, path: str, read: "_Read") -> list[Any] | None:
         if not isinstance(node.value, list):
             self.refuse(node, path, expected("a list", node))
             return None
-        return [self._text(item, f"{path}[{index}]") for index, item in enumerate(node.value)]
+        return [self._item(item, f"{path}[{i}]", read) for i, item in enumerate(node.value)]
 
-    def labels(self, node: Node, path: str) -> dict[str, str] | None:
+    def entries(self, node: Node, path: str, read: "_Read") -> dict[str, Any] | None:
         if not isinstance(node.value, dict):
             self.refuse(node, path, expected("a mapping", node))
             return None
-        return {key: self._text(item, f"{path}[{quote(key)}]") for key, item in node.value.items()}
+        entries = node.value.items()
+        return {key: self._item(item, f"{path}[{quote(key)}]", read) for key, item in entries}
 
-    def _text(self, node: Node, path: str) -> str:
+    def _item(self, node: Node, path: str, read: "_Read") -> Any:
         self._lines[path] = node.line
-        return self.scalar(node, path, str) or ""
+        return read(self, node, path)
 
     def _unknown(self, node: Node, path: str, key: str, descriptor: Descriptor) -> None:
         known = tuple(descriptor.fields_by_name)
@@ -89,27 +91,31 @@ def expected(what: str, node: Node) -> str:
     return f"must be {what}, not {'a list' if isinstance(node.value, list) else 'a mapping'}"
 
 
-class _Field(NamedTuple):
-    name: str
-    read: Callable[[EntryReader, Node, str], Any]
+_Read: TypeAlias = Callable[[EntryReader, Node, str], Any]
 
 
 @functools.cache
-def _fields_of(descriptor: Descriptor) -> dict[str, _Field]:
-    """By both of the names that proto3 JSON allows."""
+def _fields_of(descriptor: Descriptor) -> dict[str, tuple[str, _Read]]:
+    """Each field's name and reader, under both of the keys that proto3 JSON allows."""
     return {
-        key: _Field(field.name, _reading(field))
+        key: (field.name, _field_reader(field))
         for field in descriptor.fields
         for key in (field.name, field.json_name)
     }
 
 
-def _reading(field: FieldDescriptor) -> Callable[[EntryReader, Node, str], Any]:
+def _field_reader(field: Any) -> _Read:
+    if not is_repeated(field):
+        return _value_reader(field)
+    item = field.message_type.fields_by_name["value"] if is_map(field) else field
+    collect, read = EntryReader.entries if is_map(field) else EntryReader.items, _value_reader(item)
+    # An item that can't be read has been reported. An empty one takes its place in the list.
+    empty: Any = {} if item.message_type else "" if item.type == item.TYPE_STRING else 0
+    return functools.partial(collect, read=lambda *place: read(*place) or empty)
+
+
+def _value_reader(field: FieldDescriptor) -> _Read:
     if (inner := field.message_type) is not None:
-        if inner.GetOptions().map_entry:
-            return EntryReader.labels
         return lambda reader, node, path: reader.message(node, path, inner)
-    if field.is_repeated:
-        return EntryReader.texts
     read = reader_for(field)
     return lambda reader, node, path: reader.scalar(node, path, read)

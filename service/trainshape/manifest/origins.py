@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trainshape.domain.catalogs import MAX_SHAPES
-from trainshape.domain.errors import Violation
-from trainshape.manifest.problems import Problem, Unreadable
+from trainshape.domain.errors import Reason, Violation
+from trainshape.files.text import Unreadable
+from trainshape.manifest.problems import Problem
 from trainshape.v1 import resources_pb2 as pb
 
 _ENTRY_PATH = re.compile(r"catalog\.(accelerators|models|shapes)\[([0-9]+)\](.*)", re.DOTALL)
@@ -28,7 +29,7 @@ class Origin(NamedTuple):
 
 
 class CatalogBuilder:
-    """What has been read so far."""
+    """The entries, errors and warnings of the files that have been read so far."""
 
     def __init__(self) -> None:
         self.catalog = pb.Catalog()
@@ -60,7 +61,7 @@ class CatalogBuilder:
         origins = self._origins[collection]
         if collection == "shapes" and len(origins) == MAX_SHAPES:
             limit = f"there are more than {MAX_SHAPES:,} shapes, which is the limit of an apply"
-            raise Unreadable(line, limit, "LIMIT_EXCEEDED")
+            raise Unreadable(line, limit, Reason.LIMIT_EXCEEDED)
         getattr(self.catalog, collection).add(**fields)
         paths = tuple(lines)
         if paths not in self._layouts:
@@ -86,7 +87,7 @@ class CatalogBuilder:
         line = origin.line if stated is None else origin.lines[origin.positions[stated]]
         return Problem(origin.file, line, origin.spell(path), *violation[1:])
 
-    def is_echo(self, violation: Violation) -> bool:
+    def is_follow_on(self, violation: Violation) -> bool:
         """Whether it only follows from an error that has been reported already."""
         origin, path = self._find(violation.field)
         return origin is not None and not origin.unread.isdisjoint(_outwards(path))

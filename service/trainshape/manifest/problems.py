@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from trainshape.domain.errors import InvalidArgument, plain
+from trainshape.domain.errors import InvalidArgument, Reason, plain
 
 _COMPARED_CHARACTERS = 64
 _SHOWN_CHARACTERS = 300
@@ -18,7 +18,7 @@ class Problem(NamedTuple):
     line: int
     field: str
     description: str
-    reason: str = "INVALID_FILE"
+    reason: str = Reason.INVALID_FILE
 
     @property
     def place(self) -> str:
@@ -41,16 +41,6 @@ class InvalidFiles(InvalidArgument):
         super().__init__(
             self.problems[0].reason, "\n".join(map(str, lines)), {"violation_count": str(count)}
         )
-
-
-class Unreadable(Exception):
-    """The rest of this file can't be read."""
-
-    def __init__(self, line: int, description: str, reason: str = "INVALID_FILE") -> None:
-        super().__init__(description)
-        self.line = line
-        self.description = description
-        self.reason = reason
 
 
 @functools.lru_cache(maxsize=256)  # one typo may stand in every entry of a file

@@ -5,7 +5,6 @@ from trainshape.manifest.origins import CatalogBuilder
 from trainshape.manifest.problems import InvalidFiles
 from trainshape.manifest.table import read_table
 from trainshape.v1 import resources_pb2 as pb
-from trainshape.wire.resources import write_model
 
 STARTER_ACCOUNT = "starter"
 
@@ -17,5 +16,5 @@ def starter_catalog() -> pb.Catalog:
     read_table(STARTER_SHAPES.read_text(encoding="utf-8"), STARTER_ACCOUNT, builder)
     if builder.errors:
         raise InvalidFiles(builder.errors)
-    builder.catalog.models.extend(map(write_model, starter_models()))
+    builder.catalog.models.extend(pb.Model(**model.stated()) for model in starter_models())
     return builder.catalog

@@ -2,33 +2,39 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from trainshape.data import builtin_accelerators
 from trainshape.domain import names
 from trainshape.domain.accelerators import spelling_key
 from trainshape.domain.errors import quote
+from trainshape.domain.records import is_repeated
 from trainshape.domain.snapshots import Snapshot, digest_of
-from trainshape.manifest.cells import Row, column_key, find_header, plain_number, rows
+from trainshape.files.text import Row, Unreadable, rows, sniff
+from trainshape.manifest.numbers import plain_number
 from trainshape.manifest.origins import CatalogBuilder
 from trainshape.manifest.problems import closest
 from trainshape.manifest.scalars import reader_for
 from trainshape.v1 import resources_pb2 as pb
-from trainshape.wire.resources import read_snapshot
+
+
+def _single_values(message: Descriptor) -> Iterator[tuple[str, ...]]:
+    """The path of each field that a cell can hold, at any depth."""
+    for field in message.fields:
+        if not is_repeated(field):
+            inner = _single_values(field.message_type) if field.message_type else [()]
+            yield from ((field.name, *path) for path in inner)
+
 
 _SCHEME = ("snapshot", "trainer_sharding_scheme")
 _LABELS = ("snapshot", "labels")
 _PATHS: dict[str, tuple[str, ...]] = {
     "name": ("name",),
     "public": ("public",),
-    **{
-        field.name: ("snapshot", field.name)
-        for field in pb.Snapshot.DESCRIPTOR.fields
-        if not field.message_type
-    },
+    **{".".join(path): ("snapshot", *path) for path in _single_values(pb.Snapshot.DESCRIPTOR)},
     "context_length": ("snapshot", "max_supported_context_length"),
     "precision": ("snapshot", "base_model_weight_precision"),
     **{field.name: (*_SCHEME, field.name) for field in pb.ShardingScheme.DESCRIPTOR.fields},
@@ -49,6 +55,8 @@ _REQUIRED = (
 _PLACEHOLDERS = frozenset({"-", "\N{EN DASH}", "\N{EM DASH}", "?", "n/a", "na", "nan", "null"})
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?]|#+)")
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:\S.*")
+_LINE = re.compile(r".*\n|.+")
+_WORD_BREAK = re.compile(r"[\s_-]+|(?<=[a-z])(?=[A-Z])")
 _MODE_WORDS = {"POLICY_TRAINER": "full", "FORWARD_ONLY": "forward", "LORA_TRAINER": "lora"}
 # 48 bits, so that 100,000 rows with one slug still stay apart.
 _DIGEST_CHARACTERS = 12
@@ -61,10 +69,10 @@ class _Column(NamedTuple):
 
 
 def read_table(text: str, account: str, builder: CatalogBuilder) -> None:
-    header_line, delimiter = find_header(text, frozenset(_PATHS))
+    header_line, delimiter = _find_header(text)
     table = None
     count = 0
-    for row in rows(text, delimiter):
+    for row in (row for row in rows(_lines(text), delimiter) if any(row.cells)):
         if table and row.cells != table.header.cells:
             count += table.read_row(row)
         elif not table and row.line >= header_line:
@@ -73,6 +81,28 @@ def read_table(text: str, account: str, builder: CatalogBuilder) -> None:
             builder.error(row.line, "", f"a row stands above the header on line {header_line}")
     if not count:
         builder.error(header_line, "", "has a header but no shapes")
+
+
+def _lines(text: str) -> Iterator[str]:
+    # str.splitlines would also break at characters that may stand in a cell.
+    return (match[0] for match in _LINE.finditer(text))
+
+
+def _column_key(heading: str) -> str:
+    """`Base Model`, `base-model` and `baseModel` are all `base_model`."""
+    return _WORD_BREAK.sub("_", heading.strip()).lower()
+
+
+def _find_header(text: str) -> tuple[int, str]:
+    """The header's line and delimiter. It is the first line that names two known columns."""
+
+    def known(cells: list[str]) -> int:
+        return len(_PATHS.keys() & map(_column_key, cells))
+
+    for (line, cells), delimiter in sniff(_lines(text), known):
+        if known(cells) >= 2:
+            return line, delimiter
+    raise Unreadable(1, "has no header row with columns such as base_model and trainer_mode")
 
 
 class _Table:
@@ -91,7 +121,7 @@ class _Table:
         line, headings = self.header
         misspelt = set()
         for index, heading in enumerate(headings):
-            key = column_key(heading)
+            key = _column_key(heading)
             prefix, _, label = heading.partition(".")
             path = (*_LABELS, label) if prefix.lower() == "labels" and label else _PATHS.get(key)
             if not heading or heading.startswith("#"):
@@ -164,7 +194,7 @@ class _Table:
         fields.setdefault("public", published)
         if "name" not in fields:
             fields["snapshot"] = pb.Snapshot(**fields.get("snapshot", {}))
-            fields["name"] = _shape_id(read_snapshot(fields["snapshot"]))
+            fields["name"] = _shape_id(Snapshot.of(fields["snapshot"]))
             if unread:
                 unread.append(".name")  # rows that differ only in an unread cell are no duplicates
         if "/" not in fields["name"]:

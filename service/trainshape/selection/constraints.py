@@ -16,13 +16,14 @@ class Match(IntEnum):
 
 
 def match_of(criteria: Criteria, version: Version) -> Match | None:
-    job, model, ancestors = criteria
+    job, model, ancestors, fine_tune = criteria
     snapshot = version.snapshot
     if snapshot.base_model == job.base_model:
         return Match.EXACT
-    if snapshot.base_model in ancestors:
-        return Match.DERIVED
     tp = snapshot.trainer_sharding_scheme.tensor_parallelism or 1
+    too_large = 0 < 3 * version.parameter_count < 2 * fine_tune.parameter_count
+    if snapshot.base_model in ancestors and not (too_large or fine_tune.num_attention_heads % tp):
+        return Match.DERIVED
     compatible = (
         job.allow_compatible
         and version.model_type == model.model_type != ""
@@ -38,7 +39,7 @@ def failures(criteria: Criteria, version: Version) -> list[str]:
     job, snapshot = criteria.job, version.snapshot
     failed = []
     if snapshot.base_model != job.base_model and match_of(criteria, version) is None:
-        failed.append("base_model")
+        failed.append("model" if snapshot.base_model in criteria.ancestors else "base_model")
     if snapshot.trainer_mode is not (mode := job.mode):
         lora = TrainerMode.LORA_TRAINER in (snapshot.trainer_mode, mode)
         failed.append("lora_rank" if lora else "trainer_role")

@@ -2,13 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from trainshape.domain.jobs import Job
-from trainshape.selection.ranking import Verdict
+from trainshape.selection.hints import Hint
+from trainshape.selection.ranking import Answer, Verdict
 
-# A shape that fails one of these is for another job, or nobody's to use; other failures are
-# matters of degree.
-_FAR = frozenset({"base_model", "lora_rank", "trainer_role", "account", "state"})
+# A version that fails one of these is for another kind of job, or can't be used at all. It ranks
+# after one that only has, say, too short a context.
+_FAR = frozenset({"base_model", "model", "lora_rank", "trainer_role", "account", "state"})
+
+
+class Explanation(NamedTuple):
+    answer: Answer
+    verdicts: list[Verdict]
+    """Those that fit, best first, then the rest, nearest first."""
+    hints: list[Hint]
 
 
 def nearest_first(job: Job, verdicts: Iterable[Verdict]) -> list[Verdict]:

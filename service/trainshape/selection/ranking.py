@@ -6,11 +6,19 @@ from typing import Any, NamedTuple
 from trainshape.domain.jobs import Criteria, Ranking
 from trainshape.domain.versions import Version
 from trainshape.selection.constraints import Match, failures, match_of
+from trainshape.selection.precisions import is_quantized
 
 
 class Choice(NamedTuple):
     version: Version
     match: Match
+
+
+class Answer(NamedTuple):
+    choices: list[Choice]
+    """Every version that fits, best first."""
+    revision: int
+    stale: bool = False
 
 
 class Verdict(NamedTuple):
@@ -50,8 +58,7 @@ def rank(criteria: Criteria, versions: Iterable[Version]) -> tuple[list[Choice],
             rejected.append(Verdict(version, failed))
             continue
         snapshot = version.snapshot
-        precision = snapshot.base_model_weight_precision
-        quantized = precision != "" and not precision.endswith(("16", "32"))
+        quantized = is_quantized(snapshot.base_model_weight_precision)
         preference = preferred.index(snapshot.accelerator_type) if preferred else 0
         match = match_of(criteria, version)
         fitting.append((match, preference, quantized, order(version), version.name, version))

@@ -1,1 +1,1 @@
-"""The gRPC server: it checks callers, converts messages, and delegates."""
+"""The gRPC server. Each folder is one of its jobs: `app.py` joins them, and `main.py` runs it."""

@@ -1,7 +1,6 @@
 """One server process: its parts put together, started, and stopped cleanly."""
 
 import asyncio
-import re
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -13,29 +12,26 @@ from trainshape.catalog.demand import DemandRecorder
 from trainshape.catalog.follow import Follower
 from trainshape.catalog.selector import Selector
 from trainshape.catalog.views import Views
-from trainshape.server import listener
-from trainshape.server.access import Access
-from trainshape.server.calls import Pipeline
-from trainshape.server.catalog_service import CatalogService
-from trainshape.server.places import Admission
-from trainshape.server.plan_pool import PlanPool
-from trainshape.server.planning_service import PlanningService
-from trainshape.server.selection_service import SelectionService
+from trainshape.server.access.authentication import Authenticator
+from trainshape.server.admission.limits import Admission
+from trainshape.server.rpc.pipeline import Pipeline
+from trainshape.server.rpc.policy import declared
+from trainshape.server.runtime import listener
+from trainshape.server.runtime.plan_pool import PlanPool
+from trainshape.server.services.catalog import CatalogService
+from trainshape.server.services.planning import PlanningService
+from trainshape.server.services.selection import SelectionService
+from trainshape.server.services.standard import Health, add_reflection
 from trainshape.server.settings import Settings
-from trainshape.server.standard_services import Health, add_reflection
 from trainshape.store.aio import AsyncDatabase
 from trainshape.store.database import Database
 from trainshape.telemetry.logs import Logger
 from trainshape.telemetry.metrics import Metrics
 from trainshape.telemetry.traces import Traces
-from trainshape.v1 import catalog_pb2, planning_pb2, selection_pb2
+from trainshape.wire.rpcs import CATALOG, PLANNING, SELECTION, SERVICES
 
-CATALOG = catalog_pb2.DESCRIPTOR.services_by_name["CatalogService"]
-SELECTION = selection_pb2.DESCRIPTOR.services_by_name["SelectionService"]
-PLANNING = planning_pb2.DESCRIPTOR.services_by_name["PlanningService"]
-
-_SERVICE_NAMES = [service.full_name for service in (CATALOG, SELECTION, PLANNING)]
-_LAST_BYTES_SECONDS = 2
+_SERVICE_NAMES = [service.full_name for service in SERVICES]
+_FLUSH_SECONDS = 2
 
 
 def system_clock() -> int:
@@ -52,7 +48,7 @@ async def serving(
         traces = Traces(settings.otlp_endpoint) if settings.otlp_endpoint else None
         if traces:
             stack.push_async_callback(asyncio.to_thread, traces.close)
-        pipeline = Pipeline(Access(settings, log), log, metrics, traces)
+        pipeline = Pipeline(Authenticator(settings, log), log, metrics, traces)
         database = AsyncDatabase(Database(settings.database))
         stack.push_async_callback(database.close)
         pool = PlanPool()
@@ -79,7 +75,7 @@ async def serving(
         await server.start()
         background = [
             asyncio.create_task(work)
-            for work in (follower.run(health.report), demand.run(), admission.backlog.follow())
+            for work in (follower.run(health.report), demand.run(), admission.backlog.run())
         ]
         try:
             yield address
@@ -98,7 +94,7 @@ async def _drain(server: grpc.aio.Server, admission: Admission, seconds: float) 
     while admission.calls_under_way and not stopping.done():
         await asyncio.wait([stopping], timeout=0.05)
     with suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.shield(stopping), _LAST_BYTES_SECONDS)
+        await asyncio.wait_for(asyncio.shield(stopping), _FLUSH_SECONDS)
     await server.stop(None)
     await stopping
 
@@ -110,14 +106,11 @@ def _add_service(
     servicer: object,
     admission: Admission,
 ) -> None:
-    handlers = {
-        method.name: pipeline.handler(
-            method,
-            getattr(servicer, re.sub("(?<=.)(?=[A-Z])", "_", method.name).lower()),
-            admission.places_for(method),
-        )
-        for method in service.methods
-    }
+    handlers = {}
+    for method in service.methods:
+        serve, policy = declared(servicer, method)
+        limit = admission.limit_for(policy.role, is_stream=method.server_streaming)
+        handlers[method.name] = pipeline.handler(method, serve, policy, limit)
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(service.full_name, handlers)]
     )

@@ -1,34 +1,56 @@
 """How a server is configured, and which combinations it refuses."""
 
+import functools
 import ipaddress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import InvalidArgument, Reason, quote
+from trainshape.wire import DEFAULT_ADDRESS
+
+DATABASE_OPTION: dict[str, Any] = {
+    "metavar": "URL",
+    "help": "A SQLite file, or postgresql://USER:PASSWORD@HOST/NAME.",
+}
+_access: Any = functools.partial(dict, rich_help_panel="Access")
+_load: Any = functools.partial(dict, rich_help_panel="Load and monitoring")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`trainshape serve --help` describes each field."""
+    """Each field is an option of `trainshape serve`, which its annotation describes."""
 
-    database: str = field(repr=False)
-    listen: str = "127.0.0.1:50051"
-    workers: int = 1
-    insecure: bool = False
-    tokens: Path | None = None
-    jwks_url: str = ""
-    jwt_issuer: str = ""
-    jwt_audience: str = ""
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
-    tls_client_ca: Path | None = None
-    max_pending: int = 256
-    max_watches: int = 1000
-    drain_seconds: float = 25
-    metrics_listen: str = ""
-    otlp_endpoint: str = ""
-    log_level: str = "info"
+    database: Annotated[str, DATABASE_OPTION] = field(repr=False, default="sqlite:///trainshape.db")
+    listen: Annotated[str, {"metavar": "HOST:PORT", "help": "Port 0 picks a free one."}] = (
+        DEFAULT_ADDRESS
+    )
+    tokens: Annotated[Path | None, _access(help="A file of `trainshape token` entries.")] = None
+    jwks_url: Annotated[str, _access(help="Accept JWTs that these keys signed.")] = ""
+    jwt_issuer: Annotated[str, _access(help="The `iss` that a JWT must have.")] = ""
+    jwt_audience: Annotated[str, _access(help="The `aud` that a JWT must have.")] = ""
+    tls_cert: Annotated[Path | None, _access(help="Serve TLS with this PEM chain.")] = None
+    tls_key: Annotated[Path | None, _access(help="Its key.")] = None
+    tls_client_ca: Annotated[Path | None, _access(help="Require clients of this CA.")] = None
+    insecure: Annotated[bool, _access(help="Listen beyond loopback with no tokens or JWTs.")] = (
+        False
+    )
+    workers: Annotated[int, _load(min=1, max=256, help="Processes that share the port.")] = 1
+    max_pending: Annotated[int, _load(min=1, max=10**6, help="Calls under way in each worker.")] = (
+        256
+    )
+    max_watches: Annotated[int, _load(min=1, help="Open watches in each worker.")] = 1000
+    drain_seconds: Annotated[
+        float, _load(min=0, max=3600, help="How long calls may finish after SIGTERM.")
+    ] = 25
+    metrics_listen: Annotated[
+        str, _load(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
+    ] = ""
+    otlp_endpoint: Annotated[str, _load(metavar="URL", help="Send traces to OTLP/gRPC.")] = ""
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], _load(help="debug logs every call.")
+    ] = "info"
 
     def __post_init__(self) -> None:
         host, _ = split_address(self.listen, "--listen")
@@ -72,4 +94,4 @@ def is_loopback(host: str) -> bool:
 
 
 def _invalid(message: str) -> InvalidArgument:
-    return InvalidArgument("INVALID_SETTINGS", message)
+    return InvalidArgument(Reason.INVALID_SETTINGS, message)

@@ -8,7 +8,7 @@ import re
 import string
 from collections.abc import Iterator, Mapping
 
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import InvalidArgument, Reason, limit_exceeded, quote
 from trainshape.slots.syntax import (
     MAX_HOSTS,
     MAX_SLOTS,
@@ -71,17 +71,19 @@ def _terms(text: str) -> Iterator[tuple[list[str], list[tuple[int, int]] | None]
     for term in text.split("@"):
         pattern, colon, slots = term.strip(string.whitespace).partition(":")
         if not pattern:
-            raise InvalidArgument("INVALID_FILTER", "a term has no host; write HOST[:SLOTS]@…")
+            raise InvalidArgument(Reason.INVALID_FILTER, "a term has no host; write HOST[:SLOTS]@…")
         if "," in pattern and "[" not in pattern:
-            raise InvalidArgument("INVALID_FILTER", f"join hosts with '@' in {quote(pattern)}")
-        hosts = expand(pattern, room, "INVALID_FILTER")
+            raise InvalidArgument(Reason.INVALID_FILTER, f"join hosts with '@' in {quote(pattern)}")
+        hosts = expand(pattern, room, Reason.INVALID_FILTER)
         room -= len(hosts)
         yield hosts, _spans(slots, pattern) if colon else None
 
 
 def _spans(text: str, pattern: str) -> list[tuple[int, int]]:
     try:
-        return [span(item.strip(string.whitespace), "INVALID_FILTER") for item in text.split(",")]
+        return [
+            span(item.strip(string.whitespace), Reason.INVALID_FILTER) for item in text.split(",")
+        ]
     except InvalidArgument as error:
         raise at(f"slots of {quote(pattern)}", error) from None
 
@@ -135,11 +137,11 @@ def _describe(entry: str) -> str:
 
 def _check_length(text: str) -> None:
     if text.count(",") >= MAX_SLOTS:
-        raise InvalidArgument("LIMIT_EXCEEDED", f"more than the limit of {MAX_SLOTS:,} entries")
+        raise limit_exceeded(f"more than the limit of {MAX_SLOTS:,} entries")
 
 
 def _bad_mask(problem: str) -> InvalidArgument:
-    return InvalidArgument("INVALID_VISIBLE_DEVICES", problem)
+    return InvalidArgument(Reason.INVALID_VISIBLE_DEVICES, problem)
 
 
 def _unknown_host(name: str, pool: Mapping[str, int]) -> InvalidArgument:
@@ -147,11 +149,11 @@ def _unknown_host(name: str, pool: Mapping[str, int]) -> InvalidArgument:
     alike = next((host for host in pool if _PADDING.sub("", host.lower()) == loose), None)
     advice = f"; did you mean '{alike}'?" if alike else ""
     message = f"host '{name}' is not in the pool{advice}"
-    return InvalidArgument("UNKNOWN_HOST", message, {"hostname": name})
+    return InvalidArgument(Reason.UNKNOWN_HOST, message, {"hostname": name})
 
 
 def _unknown_slot(slot: int, name: str, count: int) -> InvalidArgument:
     has = f"slots 0 to {count - 1}" if count > 1 else "only slot 0"
     # DeepSpeed's words, which people search for and scripts match.
     message = f"No slot '{slot}' specified on host '{name}', which has {has}"
-    return InvalidArgument("UNKNOWN_SLOT", message, {"hostname": name, "slot": str(slot)})
+    return InvalidArgument(Reason.UNKNOWN_SLOT, message, {"hostname": name, "slot": str(slot)})

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import InvalidArgument, Reason, limit_exceeded, quote
 from trainshape.slots.syntax import (
     MAX_HOSTS,
     MAX_SLOTS,
@@ -37,25 +37,25 @@ class _Pool:
             raise InvalidArgument(self._reason, problem)
         if count > MAX_SLOTS_PER_HOST:
             problem = f"host {quote(name)} is over the limit of {MAX_SLOTS_PER_HOST:,} slots"
-            raise InvalidArgument("LIMIT_EXCEEDED", problem)
+            raise limit_exceeded(problem)
         lowered = name.lower()
         if lowered in self._lowered:
             case = "" if name in self.slot_counts else " (hostnames ignore case)"
             raise InvalidArgument(self._reason, f"host {quote(name)} is listed twice{case}")
         self._slots += count
         if self._slots > MAX_SLOTS:
-            raise InvalidArgument("LIMIT_EXCEEDED", f"more than the limit of {MAX_SLOTS:,} slots")
+            raise limit_exceeded(f"more than the limit of {MAX_SLOTS:,} slots")
         self._lowered.add(lowered)
         self.slot_counts[name] = count
 
 
 def read_pool(hosts: Iterable[tuple[str, int]]) -> dict[str, int]:
-    pool = _Pool("INVALID_POOL")
+    pool = _Pool(Reason.INVALID_POOL)
     for index, (name, count) in enumerate(hosts):
         try:
             if index == MAX_HOSTS:
                 raise too_many_hosts()
-            check_hostname(name, "INVALID_POOL")
+            check_hostname(name, Reason.INVALID_POOL)
             pool.add(name, count)
         except InvalidArgument as error:
             raise at(f"pool[{index}]", error) from None
@@ -64,20 +64,20 @@ def read_pool(hosts: Iterable[tuple[str, int]]) -> dict[str, int]:
 
 def read_hostfile(text: str) -> dict[str, int]:
     text = text.removeprefix("\ufeff")
-    pool = _Pool("INVALID_HOSTFILE")
+    pool = _Pool(Reason.INVALID_HOSTFILE)
     previous, count = None, 0
     for match in _HOST_LINE.finditer(text):
         hosts, rest = match.groups()
         try:
             if rest != previous:  # most lines end as the one before does
                 previous, count = rest, _slot_count(hosts, rest)
-            for name in expand(hosts, MAX_HOSTS - len(pool.slot_counts), "INVALID_HOSTFILE"):
+            for name in expand(hosts, MAX_HOSTS - len(pool.slot_counts), Reason.INVALID_HOSTFILE):
                 pool.add(name, count)
         except InvalidArgument as error:
             line = str(text.count("\n", 0, match.start()) + 1)
             raise at(f"hostfile line {line}", error, line=line) from None
     if not pool.slot_counts:
-        raise InvalidArgument("INVALID_POOL", "the hostfile lists no hosts")
+        raise InvalidArgument(Reason.INVALID_POOL, "the hostfile lists no hosts")
     return pool.slot_counts
 
 
@@ -87,15 +87,17 @@ def _slot_count(hosts: str, rest: str) -> int:
         line = (hosts + rest).removesuffix("\r")
         cause = "; lines must end in LF or CRLF" if "\r" in line else ""
         problem = f"expected 'HOST slots=N' or 'HOST:N', not {quote(line)}{cause}"
-        raise InvalidArgument("INVALID_HOSTFILE", problem)
+        raise InvalidArgument(Reason.INVALID_HOSTFILE, problem)
     after_colon, first, first_value, second, second_value = match.groups()
     if not second:
         return number(after_colon or first_value)
     if (first == "slots") == (second == "slots"):
-        raise InvalidArgument("INVALID_HOSTFILE", f"{second} is given twice")
+        raise InvalidArgument(Reason.INVALID_HOSTFILE, f"{second} is given twice")
     slots, max_slots = number(first_value), number(second_value)
     if second == "slots":
         slots, max_slots = max_slots, slots
     if max_slots < slots:
-        raise InvalidArgument("INVALID_HOSTFILE", f"max_slots={max_slots} is below slots={slots}")
+        raise InvalidArgument(
+            Reason.INVALID_HOSTFILE, f"max_slots={max_slots} is below slots={slots}"
+        )
     return slots

@@ -5,10 +5,18 @@ import itertools
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any, Protocol
 
-from trainshape.domain.errors import InvalidArgument
+from trainshape.domain.errors import InvalidArgument, Reason
 from trainshape.slots.filters import apply_filter, apply_mask
 from trainshape.slots.pool import read_hostfile, read_pool
+
+
+class HasHosts(Protocol):
+    """`ResolvedSlots`, or the response of `ResolveSlots`."""
+
+    @property
+    def hosts(self) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -17,6 +25,13 @@ class ResolvedSlots:
 
     hosts: Mapping[str, tuple[int, ...]]
     """In the pool's order. Slots ascend, unless a mask gave their order."""
+
+    @classmethod
+    def of(cls, slots: HasHosts) -> "ResolvedSlots":
+        """These, from the response of `ResolveSlots`. `ResolvedSlots` are returned as they are."""
+        if isinstance(slots, ResolvedSlots):
+            return slots
+        return cls({host.hostname: tuple(host.slots) for host in slots.hosts})
 
     @property
     def world_size(self) -> int:
@@ -54,10 +69,12 @@ def resolve_slots(
     filters["visible_devices"] = visible_devices
     given = [field for field, text in filters.items() if text is not None]
     if len(given) > 1:
-        raise InvalidArgument("CONFLICTING_FILTERS", f"give only one of {' and '.join(given)}")
+        raise InvalidArgument(Reason.CONFLICTING_FILTERS, f"give only one of {' and '.join(given)}")
     for field, count in (("num_nodes", num_nodes), ("num_gpus", num_gpus)):
         if count < 0:
-            raise InvalidArgument("INVALID_FILTER", f"{field} must not be negative, not {count}")
+            raise InvalidArgument(
+                Reason.INVALID_FILTER, f"{field} must not be negative, not {count}"
+            )
 
     if visible_devices is not None:
         hosts = apply_mask(slot_counts, visible_devices)
@@ -67,7 +84,7 @@ def resolve_slots(
         every = {count: tuple(range(count)) for count in set(slot_counts.values())}
         hosts = {name: every[count] for name, count in slot_counts.items()}
     if not hosts:
-        raise InvalidArgument("EMPTY_SELECTION", "exclude leaves no slot of the pool")
+        raise InvalidArgument(Reason.EMPTY_SELECTION, "exclude leaves no slot of the pool")
 
     if num_nodes:
         hosts = _first_hosts(hosts, num_nodes)
@@ -79,17 +96,19 @@ def resolve_slots(
 def _read(hostfile: str, pool: Iterable[tuple[str, int]]) -> dict[str, int]:
     if hostfile:
         if next(iter(pool), None) is not None:
-            raise InvalidArgument("INVALID_POOL", "give a hostfile or a pool, not both")
+            raise InvalidArgument(Reason.INVALID_POOL, "give a hostfile or a pool, not both")
         return read_hostfile(hostfile)
     if slot_counts := read_pool(pool):
         return slot_counts
-    raise InvalidArgument("INVALID_POOL", "no hosts: give a hostfile or a pool that lists some")
+    raise InvalidArgument(
+        Reason.INVALID_POOL, "no hosts: give a hostfile or a pool that lists some"
+    )
 
 
 def _first_hosts(hosts: dict[str, tuple[int, ...]], count: int) -> dict[str, tuple[int, ...]]:
     if len(hosts) < count:
         message = f"num_nodes is {count:,}, but the pool has only {len(hosts):,} left"
-        raise InvalidArgument("NOT_ENOUGH_SLOTS", message)
+        raise InvalidArgument(Reason.NOT_ENOUGH_SLOTS, message)
     return dict(itertools.islice(hosts.items(), count))
 
 
@@ -97,5 +116,5 @@ def _first_slots(hosts: dict[str, tuple[int, ...]], count: int) -> dict[str, tup
     for name, slots in hosts.items():
         if len(slots) < count:
             message = f"num_gpus is {count:,}, but host '{name}' has only {len(slots):,} left"
-            raise InvalidArgument("NOT_ENOUGH_SLOTS", message, {"hostname": name})
+            raise InvalidArgument(Reason.NOT_ENOUGH_SLOTS, message, {"hostname": name})
     return {name: slots[:count] for name, slots in hosts.items()}

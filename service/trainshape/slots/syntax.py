@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import InvalidArgument, limit_exceeded, quote
 
 MAX_HOSTS = 65_536
 MAX_SLOTS_PER_HOST = 1_024
@@ -39,7 +39,7 @@ def check_hostname(name: str, reason: str) -> None:
 
 
 def too_many_hosts() -> InvalidArgument:
-    return InvalidArgument("LIMIT_EXCEEDED", f"more than the limit of {MAX_HOSTS:,} hosts")
+    return limit_exceeded(f"more than the limit of {MAX_HOSTS:,} hosts")
 
 
 def expand(pattern: str, room: int, reason: str) -> list[str]:

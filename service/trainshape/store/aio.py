@@ -10,16 +10,14 @@ from typing import Generic, TypeVar
 from trainshape.domain.changes import Head
 from trainshape.domain.versions import Version
 from trainshape.store.database import Database, DatabaseUnavailable, Query, Session
-from trainshape.store.quick import POSTGRES_FILTERS_AT_ONCE, quick_reads
-from trainshape.store.rows import read_version
+from trainshape.store.quick import MAX_CONCURRENT_FILTERS, quick_reads
 
 _Result = TypeVar("_Result")
 
 # Work that takes longer than this goes on only while the revision can be read, which has a timeout.
 # So an apply may take a minute, and a frozen database still shows within 5 s.
 _LIVENESS_CHECK_SECONDS = 1.0
-# Between reads of the revision. On a busy server more calls then share each; a call to a quiet one
-# doesn't wait.
+# The pause between reads of the revision, so that on a busy server more calls share each read.
 _HEAD_PAUSE_SECONDS = 0.002
 
 
@@ -33,14 +31,9 @@ class Lane(Enum):
     DEMAND = auto()
 
 
-_THREADS = {
-    Lane.LOOKUP: 2,
-    Lane.QUERY: 2,
-    Lane.REPORT: 2,
-    Lane.WRITE: 1,
-    Lane.DEMAND: 1,
-}
-MAX_CONNECTIONS = sum(_THREADS.values()) + POSTGRES_FILTERS_AT_ONCE + 1  # And the revision's.
+_THREADS = {Lane.LOOKUP: 2, Lane.QUERY: 2, Lane.REPORT: 2, Lane.WRITE: 1, Lane.DEMAND: 1}
+# The last one reads the revision.
+MAX_CONNECTIONS = sum(_THREADS.values()) + MAX_CONCURRENT_FILTERS + 1
 
 
 class AsyncDatabase:
@@ -68,7 +61,7 @@ class AsyncDatabase:
 
     async def versions(self, query: Query) -> list[Version]:
         """The versions of a query from `candidates.py`. Never cancel it: it ends by itself."""
-        return [read_version(row) for row in await self._quick.rows(query)]
+        return [Version.from_json(record) for (record,) in await self._quick.rows(query)]
 
     async def run(
         self, lane: Lane, work: Callable[[Session], _Result], timeout: float = math.inf
@@ -104,7 +97,7 @@ class AsyncDatabase:
                 outcome = await self._quick.head()
             except Exception as error:
                 outcome = error
-                # Those who came meanwhile would otherwise wait out a second timeout.
+                # Fail the calls that arrived during this read too, or they would wait twice.
                 waiters, self._waiting = waiters + self._waiting, []
             for waiter in waiters:
                 if waiter.cancelled():
@@ -124,14 +117,14 @@ class _CancellableWork(Generic[_Result]):
         self, database: Database, pool: ThreadPoolExecutor, work: Callable[[Session], _Result]
     ) -> None:
         self._session: Session | None = None
-        self._wanted = True
+        self._awaited = True
         self._future = pool.submit(self._run, database, work)
         self._result = asyncio.wrap_future(self._future)
 
     def _run(self, database: Database, work: Callable[[Session], _Result]) -> _Result:
         with database.session() as session:
             self._session = session
-            if not self._wanted:
+            if not self._awaited:
                 session.abandon()
             return work(session)
 
@@ -139,9 +132,9 @@ class _CancellableWork(Generic[_Result]):
         return self._result
 
     def __exit__(self, *_error: object) -> None:
-        self._wanted = False
+        self._awaited = False
         self._result.cancel()
         if self._session and not self._future.done():
             self._session.abandon()
-            # Most statements end by themselves first, which saves the connection.
+            # Wait before cutting: most statements end soon, and their connection can be reused.
             asyncio.get_running_loop().call_later(_LIVENESS_CHECK_SECONDS, self._session.cut)

@@ -3,15 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-import orjson
+import msgspec
 
 from trainshape.domain import names
 from trainshape.domain.jobs import Criteria
-from trainshape.store import rows
 from trainshape.store.database import Query
 
 _MAX_INT64 = 2**63 - 1
-_SELECT = f"SELECT {', '.join(column.name for column in rows.VERSION_COLUMNS)} FROM versions"
+_TP_DIVIDES = "coalesce({} % nullif(tensor_parallelism, 0), 0) = 0"
 
 Condition: TypeAlias = tuple[str, Sequence[str | int]]
 """SQL of our own with a `{}` for each value. Values are bound, never written into it."""
@@ -24,7 +23,8 @@ def fitting_versions(revision: int, criteria: Criteria) -> Query:
 
 def related_versions(revision: int, criteria: Criteria) -> Query:
     """Every version, in any state, of the models that the job may use and of its pinned shape."""
-    related = [_model_condition(criteria)]
+    lineage = _listed("base_model IN", (criteria.job.base_model, *criteria.ancestors))
+    related = [_model_condition(criteria, lineage)]
     if pin := criteria.job.training_shape:
         shape = names.shape_of(pin)
         related.append(("(name > {} AND name < {})", (f"{shape}/", f"{shape}0")))
@@ -34,12 +34,12 @@ def related_versions(revision: int, criteria: Criteria) -> Query:
 def describe_filter(criteria: Criteria) -> str:
     """The `WHERE` of `fitting_versions` with its values shown, for the log."""
     sql, values = _join("AND", list(conditions(criteria)))
-    return sql[1:-1].format(*(orjson.dumps(value).decode() for value in values))
+    return sql[1:-1].format(*(msgspec.json.encode(value).decode() for value in values))
 
 
 def conditions(criteria: Criteria) -> Iterator[Condition]:
     job = criteria.job
-    yield _model_condition(criteria)
+    yield _model_condition(criteria, _own_or_derived(criteria))
     yield "trainer_mode = {}", (job.mode.value,)
     if types := job.accelerator_types:
         yield _listed("accelerator_type IN", types)
@@ -76,15 +76,25 @@ def conditions(criteria: Criteria) -> Iterator[Condition]:
         yield "latest_validated", ()
 
 
-def _model_condition(criteria: Criteria) -> Condition:
-    job, model, ancestors = criteria
-    own = _listed("base_model IN", (job.base_model, *ancestors))
-    if not (job.allow_compatible and model.model_type and model.parameter_count):
+def _own_or_derived(criteria: Criteria) -> Condition:
+    job, _, ancestors, fine_tune = criteria
+    lineage = _listed("base_model IN", (job.base_model, *ancestors))
+    size, heads = fine_tune.parameter_count, fine_tune.num_attention_heads
+    if not (size or heads):
+        return lineage
+    too_small = (2 * size - 1) // 3
+    sql = f"(base_model = {{}} OR (parameter_count NOT BETWEEN 1 AND {{}} AND {_TP_DIVIDES}))"
+    return _join("AND", [lineage, (sql, (job.base_model, too_small, heads))])
+
+
+def _model_condition(criteria: Criteria, own: Condition) -> Condition:
+    """`own`, or a compatible model if the job allows one."""
+    model = criteria.model
+    if not (criteria.job.allow_compatible and model.model_type and model.parameter_count):
         return own
     largest = min(model.parameter_count * 3 // 2, _MAX_INT64)
     compatible = (
-        "(model_type = {} AND parameter_count BETWEEN {} AND {}"
-        " AND coalesce({} % nullif(tensor_parallelism, 0), 0) = 0)",
+        f"(model_type = {{}} AND parameter_count BETWEEN {{}} AND {{}} AND {_TP_DIVIDES})",
         (model.model_type, model.parameter_count, largest, model.num_attention_heads),
     )
     return _join("OR", [own, compatible])
@@ -102,4 +112,4 @@ def _join(operator: str, parts: Sequence[Condition]) -> Condition:
 def _query(revision: int, condition: Condition) -> Query:
     sql, values = condition
     where = f"{sql.replace('{}', '?')} AND since_revision <= ? AND until_revision > ?"
-    return Query(f"{_SELECT} WHERE {where}", [*values, revision, revision])
+    return Query(f"SELECT record FROM versions WHERE {where}", [*values, revision, revision])

@@ -1,5 +1,6 @@
 """Connections and transactions. What differs between SQLite and PostgreSQL is kept here."""
 
+import operator
 import os
 import socket
 import sqlite3
@@ -9,14 +10,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import sqlalchemy as sa
 
-from trainshape.domain.errors import InvalidArgument, Unavailable
-from trainshape.store.rows import Row
+from trainshape.domain.errors import InvalidArgument, Reason, Unavailable
 
 _Item = TypeVar("_Item")
+
+Rows: TypeAlias = Sequence[Sequence[Any]]
 
 _CHUNK = 1000
 _SQLITE_BUSY_SECONDS = 5
@@ -26,7 +28,7 @@ _POSTGRES_DEFAULTS = {
     "application_name": "trainshape",
     "client_encoding": "utf8",
     "connect_timeout": "3",
-    # A peer that vanishes without a word is noticed in half a minute, not in TCP's hours.
+    # Notice a dead peer in half a minute. TCP's defaults take hours.
     "keepalives_idle": "15",
     "keepalives_interval": "5",
     "keepalives_count": "3",
@@ -47,7 +49,7 @@ class DatabaseUnavailable(Unavailable):
     """Callers get the message. `cause`, which may name hosts and files, is for the log."""
 
     def __init__(self, cause: str) -> None:
-        super().__init__("DATABASE_UNAVAILABLE", "the database is unavailable; try again")
+        super().__init__(Reason.DATABASE_UNAVAILABLE, "the database is unavailable; try again")
         self.cause = cause
 
 
@@ -85,7 +87,7 @@ class Database:
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
         self.file = Path(parsed.database or "") if self.is_sqlite else None
         # Reads are single statements, so only writes pay for a transaction. The pool has no
-        # limit of its own: the threads that use it are counted.
+        # size limit, because the number of threads that use it is fixed.
         self._engine = sa.create_engine(
             parsed,
             isolation_level="AUTOCOMMIT",
@@ -94,8 +96,8 @@ class Database:
             hide_parameters=True,
             connect_args={"timeout": _SQLITE_BUSY_SECONDS} if self.is_sqlite else {},
         )
-        if self.is_sqlite:
-            sa.event.listen(self._engine, "connect", _sync_every_commit)
+        prepare = _sync_every_commit if self.is_sqlite else read_jsonb_as_text
+        sa.event.listen(self._engine, "connect", prepare)
         self.driver: Any = self._engine.dialect.loaded_dbapi
         self.resets = 0
 
@@ -125,7 +127,7 @@ class Database:
         return self._engine.dialect.create_connect_args(self._engine.url)
 
     def reset(self) -> None:
-        """Drop the idle connections. Whoever keeps others follows `resets`."""
+        """Drop the idle connections. Code that keeps its own does so too when `resets` rises."""
         self.resets += 1
         self._engine.dispose()
 
@@ -148,31 +150,32 @@ class Session:
     def execute(
         self, statement: sa.Executable, parameters: Mapping[str, Any] | None = None
     ) -> sa.CursorResult[*tuple[Any, ...]]:
-        self.check_wanted()
+        self.raise_if_abandoned()
         result = self.connection.execute(statement, parameters)
         self._results.append(result)
         return result
 
-    def rows(self, query: Query) -> Sequence[Row]:
-        self.check_wanted()
+    def rows(self, query: Query) -> Rows:
+        self.raise_if_abandoned()
         sql = query.sql if self.is_sqlite else query.for_postgres()
         return self.connection.exec_driver_sql(sql, tuple(query.values)).all()
 
-    def insert(self, table: sa.Table, rows: Iterable[Row]) -> None:
-        """Add rows that hold every column in order, as fast as the database allows."""
-        columns = ", ".join(f'"{column.name}"' for column in table.columns)
+    def insert(self, table: sa.Table, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Add rows that all have the same columns, as fast as the database allows."""
         for chunk in chunks(rows):
+            columns = ", ".join(f'"{name}"' for name in chunk[0])
+            values = list(map(operator.itemgetter(*chunk[0]), chunk))
             if self.is_sqlite:
-                holes = ", ".join("?" * len(table.columns))
-                self.execute_many(f"INSERT INTO {table.name} ({columns}) VALUES ({holes})", chunk)
+                holes = ", ".join("?" * len(chunk[0]))
+                self.execute_many(f"INSERT INTO {table.name} ({columns}) VALUES ({holes})", values)
                 continue
-            self.check_wanted()
+            self.raise_if_abandoned()
             with self._driver.cursor().copy(f"COPY {table.name} ({columns}) FROM STDIN") as copy:
-                for row in chunk:
+                for row in values:
                     copy.write_row(row)
 
-    def execute_many(self, driver_sql: str, rows: Sequence[Row]) -> None:
-        self.check_wanted()
+    def execute_many(self, driver_sql: str, rows: Rows) -> None:
+        self.raise_if_abandoned()
         self.connection.exec_driver_sql(driver_sql, [tuple(row) for row in rows])
 
     def analyze(self, table: sa.Table) -> None:
@@ -220,11 +223,11 @@ class Session:
             self.connection.rollback()
 
     def commit(self) -> None:
-        self.check_wanted()
+        self.raise_if_abandoned()
         self.connection.commit()
 
-    def check_wanted(self) -> None:
-        """Raise if nobody waits for this session's work any more."""
+    def raise_if_abandoned(self) -> None:
+        """Call this between long steps, so that work stops soon after its caller has left."""
         if self._abandoned:
             raise DatabaseUnavailable("the call ended before its work did")
 
@@ -244,15 +247,22 @@ class Session:
                 cut_socket(self._driver)
 
     def release(self) -> None:
-        """The connection goes back to the pool, where `cut` must not reach it."""
+        """Called before the connection returns to the pool. From here on, `cut` does nothing."""
         with self._lock:
             self._driver = None
         if self._was_cut:
             self.connection.invalidate()
         elif not self.connection.invalidated:
-            # In SQLite, a half-read result would keep the connection's next user in the past.
+            # In SQLite, a half-read result keeps its snapshot, so later reads would be stale.
             for result in self._results:
                 result.close()
+
+
+def read_jsonb_as_text(connection: Any, _record: object = None) -> None:
+    """As SQLite gives it. Records decode their own JSON, far faster than the driver does."""
+    from psycopg.types.string import TextLoader
+
+    connection.adapters.register_loader("jsonb", TextLoader)
 
 
 def _sync_every_commit(connection: sqlite3.Connection, _record: object) -> None:
@@ -283,4 +293,4 @@ def _parse_url(text: str) -> sa.URL:
 
 
 def _bad_url(message: str) -> InvalidArgument:
-    return InvalidArgument("INVALID_DATABASE_URL", message)
+    return InvalidArgument(Reason.INVALID_DATABASE_URL, message)

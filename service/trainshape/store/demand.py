@@ -4,12 +4,11 @@ import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import orjson
+import msgspec
 import sqlalchemy as sa
 
-from trainshape.domain.jobs import Demand, Job, job_from_stated
+from trainshape.domain.jobs import Demand, Job
 from trainshape.store.database import Session, chunks
-from trainshape.store.rows import Row
 from trainshape.store.tables import demand
 
 _BY_CALLS = (demand.c.calls, demand.c.last_time, demand.c.id)
@@ -35,11 +34,11 @@ def record_demand(session: Session, calls: Mapping[Job, int], now: int, keep: in
             holes = ", ".join("?" * len(demand.columns))
             session.execute_many(f"INSERT INTO demand VALUES ({holes}) {_ADD_TO_EXISTING}", found)
         else:
-            session.execute(_POSTGRES_UPSERT, {"rows": orjson.dumps(found).decode()})
+            session.execute(_POSTGRES_UPSERT, {"rows": msgspec.json.encode(found).decode()})
         total = session.execute(sa.select(sa.func.count()).select_from(demand)).scalar_one()
         if total > keep:
-            least = sa.select(demand.c.id).order_by(*_BY_CALLS).limit(total - keep)
-            session.execute(demand.delete().where(demand.c.id.in_(least)))
+            rarest = sa.select(demand.c.id).order_by(*_BY_CALLS).limit(total - keep)
+            session.execute(demand.delete().where(demand.c.id.in_(rarest)))
         session.commit()
 
 
@@ -87,13 +86,13 @@ def demand_for(
     return [_read(row) for row in ordered]
 
 
-def _row(job: Job, calls: int, now: int) -> Row:
-    text = orjson.dumps(job.stated())
-    key = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
+def _row(job: Job, calls: int, now: int) -> Sequence[Any]:
+    text = job.to_json()
+    key = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
     parent = job.model.derived_from if job.model else ""
     model_type = job.model.model_type if job.model and job.allow_compatible else ""
-    return key, text.decode(), job.base_model, parent, model_type, job.allow_compatible, calls, now
+    return key, text, job.base_model, parent, model_type, job.allow_compatible, calls, now
 
 
 def _read(row: Any) -> Demand:
-    return Demand(job_from_stated(orjson.loads(row.job)), row.calls, row.last_time)
+    return Demand(Job.from_json(row.job), row.calls, row.last_time)

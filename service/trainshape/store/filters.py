@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from trainshape.domain.filters import Comparison, Filter
 from trainshape.domain.versions import State
-from trainshape.store.tables import versions
+from trainshape.store.tables import TEXT, versions
 
 _OPERATORS = {
     "=": operator.eq,
@@ -16,6 +16,11 @@ _OPERATORS = {
     "<=": operator.le,
     ">": operator.gt,
     ">=": operator.ge,
+}
+_COLUMNS = {column.info["path"]: column for column in versions.c if column.info} | {
+    # Listings show a snapshot with its model's facts filled in, so filters see those too.
+    "snapshot.model_type": versions.c.model_type,
+    "snapshot.parameter_count": versions.c.parameter_count,
 }
 
 
@@ -36,5 +41,16 @@ def _comparison(node: Comparison) -> Any:
     if node.field == "validated":
         wanted = node.value == (node.operator == "=")
         return _OPERATORS["=" if wanted else "!="](versions.c.state, State.VALIDATED.value)
-    column = node.field.replace("evidence.", "evidence_").rpartition(".")[2]
-    return _OPERATORS[node.operator](versions.c[column], node.value)
+    compare, value = _OPERATORS[node.operator], node.value
+    if node.field in _COLUMNS:
+        return compare(_COLUMNS[node.field], value)
+    # The JSON leaves out what is not stated, which compares as false, empty or 0.
+    stored = sa.type_coerce(versions.c.record, sa.JSON)[tuple(node.field.split("."))]
+    if isinstance(value, bool):
+        return compare(sa.func.coalesce(stored.as_boolean(), False), value)
+    if isinstance(value, str):
+        return compare(sa.cast(sa.func.coalesce(stored.as_string(), ""), TEXT), value)
+    # The database parses both numbers from text, so that it rounds them alike.
+    number = sa.Double if isinstance(value, float) else sa.BigInteger
+    found = sa.func.coalesce(sa.cast(stored.as_string(), number), 0)
+    return compare(found, sa.cast(sa.literal(repr(value)), number))

@@ -1,32 +1,37 @@
 """The two queries of a selection, run from the event loop: the revision, and a filter's rows.
 
-Handing them to a thread costs several times what they do, because the thread and gRPC then pass
-the interpreter back and forth.
+In a thread they would cost several times as much, because the thread and gRPC compete for the GIL.
 """
 
 import asyncio
 import sqlite3
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
 from trainshape.domain.changes import Head
-from trainshape.store.database import Database, DatabaseUnavailable, Query, cut_socket
+from trainshape.store.database import (
+    Database,
+    DatabaseUnavailable,
+    Query,
+    Rows,
+    cut_socket,
+    read_jsonb_as_text,
+)
 from trainshape.store.reader import HEAD_QUERY
-from trainshape.store.rows import Row
 
 _Result = TypeVar("_Result")
 
 _TIMEOUT_SECONDS = 3.0
-POSTGRES_FILTERS_AT_ONCE = 3
+MAX_CONCURRENT_FILTERS = 3
 
 
 class QuickReads(Protocol):
     """Each read answers, or raises `DatabaseUnavailable`, within 3 s. Never cancel one."""
 
     async def head(self) -> Head:
-        """Waits behind no other read, so run one at a time."""
+        """It takes a connection without waiting for one, so call it once at a time."""
 
-    async def rows(self, query: Query) -> Sequence[Row]: ...
+    async def rows(self, query: Query) -> Rows: ...
 
     def close(self) -> None: ...
 
@@ -45,7 +50,7 @@ class _SqliteReads:
     async def head(self) -> Head:
         return Head._make((await self.rows(HEAD_QUERY))[0])
 
-    async def rows(self, query: Query) -> Sequence[Row]:
+    async def rows(self, query: Query) -> Rows:
         try:
             return self._connection.execute(query.sql, query.values).fetchall()
         except sqlite3.OperationalError as error:
@@ -58,22 +63,22 @@ class _SqliteReads:
 class _PostgresReads:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._turns = asyncio.Semaphore(POSTGRES_FILTERS_AT_ONCE)
+        self._semaphore = asyncio.Semaphore(MAX_CONCURRENT_FILTERS)
         self._idle: list[Any] = []
         self._resets = database.resets
 
     async def head(self) -> Head:
         return await self._run(self._read_head, _deadline())
 
-    async def rows(self, query: Query) -> Sequence[Row]:
+    async def rows(self, query: Query) -> Rows:
         async def read(cursor: Any) -> Any:
             await cursor.execute(query.for_postgres(), query.values, prepare=True)
             return await cursor.fetchall()
 
-        # Turns come in order, and each ends by its deadline, which is earlier than this one.
+        # The wait for the semaphore is bounded: the reads ahead all have earlier deadlines.
         deadline = _deadline()
-        async with self._turns:
-            found: Sequence[Row] = await self._run(read, deadline)
+        async with self._semaphore:
+            found: Rows = await self._run(read, deadline)
         return found
 
     def close(self) -> None:
@@ -103,7 +108,7 @@ class _PostgresReads:
         resets = self._resets
         try:
             cursor = self._idle.pop() if self._idle else await self._connect(deadline)
-            # Not a cancellation: the driver would answer that by waiting for the frozen server.
+            # Cut the socket instead of cancelling: psycopg would wait for a frozen server's reply.
             timer = loop.call_at(deadline, cut_socket, cursor.connection)
             try:
                 result = await read(cursor)
@@ -129,6 +134,7 @@ class _PostgresReads:
             connection = await self._database.driver.AsyncConnection.connect(
                 *arguments, **options, autocommit=True
             )
+        read_jsonb_as_text(connection)
         return connection.cursor()
 
 

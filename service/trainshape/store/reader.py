@@ -7,14 +7,14 @@ import sqlalchemy as sa
 
 from trainshape.data import builtin_accelerators
 from trainshape.domain import names
-from trainshape.domain.accelerators import AcceleratorDirectory
+from trainshape.domain.accelerators import Accelerator, AcceleratorDirectory
 from trainshape.domain.catalogs import Reference
-from trainshape.domain.changes import Action, Event, Head
+from trainshape.domain.changes import Event, Head
 from trainshape.domain.filters import Filter
 from trainshape.domain.models import Model
 from trainshape.domain.snapshots import TrainerMode
 from trainshape.domain.versions import Version
-from trainshape.store import rows, tables
+from trainshape.store import tables
 from trainshape.store.database import Query, Session
 from trainshape.store.filters import filter_condition
 from trainshape.store.tables import events, versions
@@ -56,11 +56,11 @@ class Reader:
         self.revision = read_head(session).revision if revision is None else revision
 
     def accelerators(self) -> AcceleratorDirectory:
-        found = map(rows.read_accelerator, self._all(tables.accelerators))
+        found = map(Accelerator.from_json, self._all(tables.accelerators))
         return AcceleratorDirectory(found, builtin_accelerators().ambiguous)
 
     def reference(self) -> Reference:
-        models = {row[0]: Model._make(row[:-2]) for row in self._all(tables.models)}
+        models = {each.base_model: each for each in map(Model.from_json, self._all(tables.models))}
         return Reference(self.accelerators(), models)
 
     def context_lengths(self) -> list[int]:
@@ -75,8 +75,8 @@ class Reader:
             wanted = _starts_with(f"{shape}/") & versions.c.latest_validated
         else:
             wanted = versions.c.name == names.version_name(shape, number)
-        row = self.session.execute(self._query(*rows.VERSION_COLUMNS, where=[wanted])).first()
-        return rows.read_version(row) if row else None
+        record = self.session.execute(self._query(versions.c.record, where=[wanted])).scalar()
+        return Version.from_json(record) if record else None
 
     def versions(
         self, listing: Listing, after: Sequence[int | str] = (), limit: int | None = None
@@ -88,12 +88,12 @@ class Reader:
             position, last = sa.tuple_(*key), tuple(after)
             where.append(position < last if listing.descending else position > last)
         order = [column.desc() for column in key] if listing.descending else key
-        query = self._query(*rows.VERSION_COLUMNS, where=where).order_by(*order).limit(limit)
-        return map(rows.read_version, self.session.execute(query))
+        query = self._query(versions.c.record, where=where).order_by(*order).limit(limit)
+        return map(Version.from_json, self.session.execute(query).scalars())
 
     def found_by(self, query: Query) -> list[Version]:
         """The versions of a query from `candidates.py`."""
-        return [rows.read_version(row) for row in self.session.rows(query)]
+        return [Version.from_json(record) for (record,) in self.session.rows(query)]
 
     def has_shapes(self) -> bool:
         return any(self.versions(Listing(), limit=1))
@@ -112,6 +112,7 @@ class Reader:
             sa.func.max(versions.c.max_supported_context_length),
             where=[
                 versions.c.latest_validated,
+                versions.c.trainer_mode.in_(TrainerMode),  # A later release may have more.
                 versions.c.public | (versions.c.account == account),
             ],
         )
@@ -129,21 +130,23 @@ class Reader:
             sa.tuple_(*key) > (revision, position), events.c.revision <= self.revision
         )
         found = self.session.execute(query.order_by(*key).limit(limit))
-        return [Event._make((*row[:4], Action(row.action), row.name)) for row in found]
+        return [Event(**row) for row in found.mappings()]
 
     def event_count(self, revision: int) -> int:
         last = sa.select(sa.func.max(events.c.position)).where(events.c.revision == revision)
         return int(self.session.execute(last).scalar_one()) + 1
 
-    def _holds(self, table: sa.Table) -> sa.ColumnElement[bool]:
+    def _in_revision(self, table: sa.Table) -> sa.ColumnElement[bool]:
         return (table.c.since_revision <= self.revision) & (table.c.until_revision > self.revision)
 
-    def _all(self, table: sa.Table) -> Sequence[rows.Row]:
-        query = table.select().where(self._holds(table)).order_by(table.c[0])
-        return self.session.execute(query).all()
+    def _all(self, table: sa.Table) -> Sequence[str]:
+        query = (
+            sa.select(table.c.record).where(self._in_revision(table)).order_by(*table.primary_key)
+        )
+        return self.session.execute(query).scalars().all()
 
     def _query(self, *columns: Any, where: Sequence[Any]) -> sa.Select[*tuple[Any, ...]]:
-        return sa.select(*columns).where(self._holds(versions), *where)
+        return sa.select(*columns).where(self._in_revision(versions), *where)
 
 
 def _starts_with(prefix: str) -> sa.ColumnElement[bool]:

@@ -1,59 +1,43 @@
-"""Domain values to and from rows. By position, because every cold selection pays for it."""
+"""Records as rows: their JSON, and the columns that repeat parts of it."""
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-import orjson
+import msgspec
+import sqlalchemy as sa
 
-from trainshape.domain.accelerators import Accelerator
-from trainshape.domain.snapshots import (
-    Evidence,
-    EvidenceKind,
-    ShardingScheme,
-    Snapshot,
-    TrainerMode,
-)
-from trainshape.domain.versions import State, Version
-from trainshape.store import tables
+from trainshape.domain.records import Record
+from trainshape.store.tables import OPEN
 
-Row: TypeAlias = Sequence[Any]
-
-VERSION_COLUMNS = list(tables.versions.columns)[:-3]
-"""What `read_version` takes: all but the folded precision and the history."""
-
-_STATES = {state.value: state for state in State}
-_MODES = {mode.value: mode for mode in TrainerMode}
-_KINDS = {kind.value: kind for kind in EvidenceKind}
+Row: TypeAlias = Mapping[str, Any]
 
 
-def version_row(version: Version) -> Row:
-    snapshot, evidence = version.snapshot, version.evidence
-    return (
-        *version[:14],
-        str(version.state),
-        *snapshot[:3],
-        str(snapshot.trainer_mode),
-        *snapshot[4:12],
-        *snapshot.trainer_sharding_scheme,
-        orjson.dumps(snapshot.labels).decode(),
-        *((str(evidence.kind), *evidence[1:]) if evidence else ("", "", "", 0.0)),
-        snapshot.base_model_weight_precision.casefold(),
-    )
+def new_row(table: sa.Table, record: Record, revision: int) -> Row:
+    """A row that holds from `revision` on."""
+    row = {name: read(record) for name, read in _copied_columns(table)}
+    return row | {"since_revision": revision, "until_revision": OPEN, "record": record.to_json()}
 
 
-def read_version(row: Row) -> Version:
-    scheme = ShardingScheme._make((*row[27:31], bool(row[31])))
-    labels = tuple(map(tuple, orjson.loads(row[32])))
-    snapshot = Snapshot._make((*row[15:18], _MODES[row[18]], *row[19:27], scheme, labels))
-    evidence = Evidence(_KINDS[row[33]], *row[34:37]) if row[33] else None
-    # SQLite gives flags as numbers.
-    standing = (bool(row[9]), bool(row[10]), row[11], row[12], bool(row[13]), _STATES[row[14]])
-    return Version._make((*row[:9], *standing, snapshot, evidence))
+def next_row(table: sa.Table, stored: Row, record: Record, revision: int) -> Row:
+    """The row that follows `stored`, with only what changed written anew.
+
+    So the keys and columns that a later release wrote survive an edit by this one.
+    """
+    old = record.from_json(stored["record"])
+    data = _edited(msgspec.json.decode(stored["record"]), old.stated(), record.stated())
+    before = {name: read(old) for name, read in _copied_columns(table)}
+    row = _edited(stored, before, new_row(table, record, revision))
+    return row | {"record": msgspec.json.encode(data).decode()}
 
 
-def accelerator_row(accelerator: Accelerator) -> Row:
-    return (*accelerator[:-1], orjson.dumps(accelerator.aliases).decode())
+def _edited(stored: Row, before: Row, after: Row) -> dict[str, Any]:
+    """`stored`, with the difference between `before` and `after` applied to it."""
+    kept = {key: value for key, value in stored.items() if key in after or key not in before}
+    return kept | {key: value for key, value in after.items() if value != before.get(key)}
 
 
-def read_accelerator(row: Row) -> Accelerator:
-    return Accelerator._make((*row[:3], tuple(orjson.loads(row[3]))))
+@functools.cache
+def _copied_columns(table: sa.Table) -> list[tuple[str, Callable[[Record], Any]]]:
+    return [(each.name, operator.attrgetter(each.info["path"])) for each in table.c if each.info]

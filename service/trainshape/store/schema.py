@@ -1,8 +1,9 @@
 """Bringing a database's schema up to date, and moving a catalog between databases."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from importlib.resources import files
+from tempfile import TemporaryDirectory
 
 import sqlalchemy as sa
 from alembic import command
@@ -11,10 +12,11 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from trainshape.data import builtin_accelerators
-from trainshape.domain.errors import FailedPrecondition
-from trainshape.store import rows, tables
+from trainshape.domain.errors import FailedPrecondition, Reason
+from trainshape.store import tables
 from trainshape.store.database import Database, DatabaseUnavailable, Session
 from trainshape.store.reader import read_head
+from trainshape.store.rows import new_row
 from trainshape.store.writer import lock_head
 
 # Any fixed number: replicas that start together take this lock in turn.
@@ -44,14 +46,22 @@ def copy_catalog(source: Database, target: Database) -> int:
     The source is not changed. Writes to it wait meanwhile, so the copy shows one revision.
     """
     # A mistyped name would otherwise give a backup of nothing.
-    empty = FailedPrecondition("DATABASE_EMPTY", f"{source.name} holds no catalog")
+    empty = FailedPrecondition(Reason.DATABASE_EMPTY, f"{source.name} holds no catalog")
     if source.file and not source.file.exists():
         raise empty
     with _opened(source) as reading:
         found, newest = _schema_versions(reading, source, _alembic_config())
+        if found not in (None, newest) and source.file:
+            # An earlier release's backup. Migrate a copy of it, so that it stays as it is.
+            with TemporaryDirectory() as folder:
+                file = f"{folder}/catalog.db"
+                reading.execute(sa.text("VACUUM INTO :file"), {"file": file})
+                with closing(Database(f"sqlite:///{file}")) as upgraded:
+                    migrate(upgraded)
+                    return copy_catalog(upgraded, target)
         if found not in (None, newest):
             raise FailedPrecondition(
-                "DATABASE_UNUSABLE",
+                Reason.DATABASE_UNUSABLE,
                 f"{source.name} has the older schema {found}; copy it with the trainshape that "
                 "serves it, or run `trainshape migrate` first",
             )
@@ -61,13 +71,16 @@ def copy_catalog(source: Database, target: Database) -> int:
         with _opened(target) as writing, writing.transaction():
             if lock_head(writing).revision:
                 raise FailedPrecondition(
-                    "DATABASE_IN_USE", f"{target.name} holds a catalog already; use a new database"
+                    Reason.DATABASE_IN_USE,
+                    f"{target.name} holds a catalog already; use a new database",
                 )
             with reading.transaction():
                 revision = lock_head(reading).revision
                 for table in tables.metadata.sorted_tables:
                     writing.execute(table.delete())
-                    writing.insert(table, reading.execute(table.select()))
+                    writing.insert(
+                        table, (row._asdict() for row in reading.execute(table.select()))
+                    )
             writing.analyze(tables.versions)
             writing.commit()
     return revision
@@ -82,7 +95,7 @@ def _opened(database: Database) -> Iterator[Session]:
     except (DatabaseUnavailable, sa.exc.DBAPIError) as error:
         cause = error.cause if isinstance(error, DatabaseUnavailable) else error.orig
         message = f"can't use {database.name}: {cause}"
-        raise FailedPrecondition("DATABASE_UNUSABLE", message) from None
+        raise FailedPrecondition(Reason.DATABASE_UNUSABLE, message) from None
 
 
 def _alembic_config() -> Config:
@@ -100,7 +113,7 @@ def _schema_versions(
     found = MigrationContext.configure(session.connection).get_current_revision()
     if found is not None and found not in known:
         raise FailedPrecondition(
-            "SCHEMA_TOO_NEW",
+            Reason.SCHEMA_TOO_NEW,
             f"{database.name} has schema {found}, newer than this trainshape's {known[0]}; "
             "upgrade trainshape",
         )
@@ -108,6 +121,6 @@ def _schema_versions(
 
 
 def _seed(session: Session) -> None:
-    session.insert(tables.head, [(1, 0, 0)])
-    accelerators = map(rows.accelerator_row, builtin_accelerators().by_type.values())
-    session.insert(tables.accelerators, [(*row, 0, tables.OPEN) for row in accelerators])
+    session.insert(tables.head, [{"id": 1, "revision": 0, "time": 0}])
+    builtin = builtin_accelerators().by_type.values()
+    session.insert(tables.accelerators, (new_row(tables.accelerators, each, 0) for each in builtin))

@@ -1,17 +1,19 @@
 """One write: it holds the revision's lock, and saves its changes as the next revision."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
 from trainshape.domain.accelerators import Accelerator
-from trainshape.domain.changes import Change, Head
+from trainshape.domain.changes import Change, Event, Head
 from trainshape.domain.lifecycle import Shape
 from trainshape.domain.models import Model
+from trainshape.domain.records import Record
 from trainshape.domain.versions import State, Version
-from trainshape.store import rows, tables
+from trainshape.store import tables
 from trainshape.store.database import Session, chunks
+from trainshape.store.rows import new_row, next_row
 from trainshape.store.tables import versions
 
 _IS_OPEN = sa.text(tables.IS_OPEN)
@@ -37,9 +39,10 @@ class Writer:
         """Working copies of these shapes, in the order given. One that is new has no versions."""
         stored: dict[str, list[Version]] = {name: [] for name in shape_names}
         for chunk in chunks(stored):
-            query = sa.select(*rows.VERSION_COLUMNS).where(_IS_OPEN, versions.c.shape.in_(chunk))
-            for row in self._session.execute(query.order_by(versions.c.shape, versions.c.number)):
-                stored[row.shape].append(rows.read_version(row))
+            query = sa.select(versions.c.record).where(_IS_OPEN, versions.c.shape.in_(chunk))
+            found = self._session.execute(query.order_by(versions.c.shape, versions.c.number))
+            for version in map(Version.from_json, found.scalars()):
+                stored[version.shape].append(version)
         return {name: Shape(name, found, self.after) for name, found in stored.items()}
 
     def live_shapes_in(self, accounts: Iterable[str]) -> list[str]:
@@ -59,29 +62,42 @@ class Writer:
         actor: str,
     ) -> None:
         """Store what changed, its events and the new revision."""
-        self._replace(tables.accelerators, accelerators, map(rows.accelerator_row, accelerators))
-        self._replace(tables.models, models, models)
-        older = [each for each in edited if each.create_revision != self.after.revision]
-        self._replace(versions, older, map(rows.version_row, edited))
+        revision, time = self.after
+        self._close(tables.accelerators, [each.accelerator_type for each in accelerators])
+        self._add(tables.accelerators, accelerators)
+        self._close(tables.models, [each.base_model for each in models])
+        self._add(tables.models, models)
+        self._edit({each.name: each for each in edited if each.create_revision != revision})
+        self._add(versions, (each for each in edited if each.create_revision == revision))
         if len(edited) >= _BULK_ROWS:
             self._session.analyze(versions)
-        revision, time = self.after
-        self._session.insert(
-            tables.events,
-            (
-                (revision, position, time, actor, change.action.value, change.name)
-                for position, change in enumerate(changes)
-            ),
+        events = (
+            Event(revision, position, time, actor, change.action.value, change.name)._asdict()
+            for position, change in enumerate(changes)
         )
+        self._session.insert(tables.events, events)
         self._session.execute(tables.head.update().values(revision=revision, time=time))
 
-    def _replace(self, table: sa.Table, old: Iterable[rows.Row], new: Iterable[rows.Row]) -> None:
-        """Close the rows that share their first field with one of `old`, then open `new`."""
+    def _close(self, table: sa.Table, keys: Iterable[str]) -> None:
+        key, _until_revision = table.primary_key
+        for chunk in chunks(keys):
+            closing = table.update().where(key.in_(chunk), _IS_OPEN)
+            self._session.execute(closing.values(until_revision=self.after.revision))
+
+    def _add(self, table: sa.Table, records: Iterable[Record]) -> None:
+        self._session.insert(table, (new_row(table, each, self.after.revision) for each in records))
+
+    def _edit(self, edited: Mapping[str, Version]) -> None:
         revision = self.after.revision
-        for keys in chunks(each[0] for each in old):
-            closing = table.update().where(table.c[0].in_(keys), _IS_OPEN)
-            self._session.execute(closing.values(until_revision=revision))
-        self._session.insert(table, ((*row, revision, tables.OPEN) for row in new))
+        self._close(versions, edited)
+        # `*` includes the columns of a later release. The literal keeps PostgreSQL from reusing a
+        # prepared statement, which would fail once such a column has been added.
+        closed = sa.select(sa.text("*")).where(sa.text(f"until_revision = {revision:d}"))
+        for chunk in chunks(edited):
+            query = closed.select_from(versions).where(versions.c.name.in_(chunk))
+            stored = [row._asdict() for row in self._session.execute(query)]
+            rows = (next_row(versions, row, edited[row["name"]], revision) for row in stored)
+            self._session.insert(versions, rows)
 
     def _shapes_where(self, column: Any, values: Iterable[str], condition: Any) -> list[str]:
         found: set[str] = set()

@@ -2,7 +2,7 @@
 
 from typing import Any, TextIO, TypeAlias
 
-import orjson
+import msgspec
 import structlog
 
 Logger: TypeAlias = structlog.typing.FilteringBoundLogger
@@ -34,4 +34,5 @@ def create_logger(stream: TextIO, level: str = "info") -> Logger:
 
 
 def _json_line(_logger: object, _method: str, fields: dict[str, Any]) -> str:
-    return orjson.dumps({"level": fields["level"], "event": fields["event"], **fields}).decode()
+    level_first = {"level": fields["level"], "event": fields["event"], **fields}
+    return msgspec.json.encode(level_first).decode()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from trainshape.domain.errors import FailedPrecondition
+from trainshape.domain.errors import FailedPrecondition, Reason
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -24,7 +24,7 @@ class Traces:
             from opentelemetry.sdk.trace.export import BatchSpanProcessor
         except ImportError:
             raise FailedPrecondition(
-                "EXTRA_MISSING", 'traces need the "otel" extra: pip install ".[otel]"'
+                Reason.EXTRA_MISSING, 'traces need the "otel" extra: pip install ".[otel]"'
             ) from None
         self._api, self._propagate = trace, propagate
         self._provider = TracerProvider(resource=Resource.create({"service.name": "trainshape"}))

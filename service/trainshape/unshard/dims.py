@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import InvalidArgument, Reason, limit_exceeded, quote
 from trainshape.unshard.plans import Op
 
 MAX_DIMS = 32
@@ -155,7 +155,7 @@ class _Parser:
 
     def _check_dim_count(self) -> None:
         if len(self._dims) > MAX_DIMS:
-            raise InvalidArgument("LIMIT_EXCEEDED", f"A layout may have at most {MAX_DIMS} dims")
+            raise limit_exceeded(f"A layout may have at most {MAX_DIMS} dims")
 
     def _refuse_space(self) -> None:
         if self._spaced and self._token != _END:
@@ -167,4 +167,4 @@ class _Parser:
 
     def _error(self, problem: str) -> InvalidArgument:
         message = f"Invalid dims {quote(self._text)} at position {self._position}: {problem}"
-        return InvalidArgument("INVALID_DIMS", message, {"position": str(self._position)})
+        return InvalidArgument(Reason.INVALID_DIMS, message, {"position": str(self._position)})

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import InvalidArgument, Reason, quote
 from trainshape.unshard import frameworks
 from trainshape.unshard.planner import plan_unshard
 from trainshape.unshard.plans import Op, Plan, Step
@@ -77,7 +77,7 @@ def execute(plan: Plan | _Response, shards: Sequence[T] | Mapping[int, T]) -> T:
 
 def _read_step(message: Any) -> Step:
     if message.op not in list(Op):
-        raise InvalidArgument("INVALID_PLAN", f"This release knows no op number {message.op}")
+        raise InvalidArgument(Reason.INVALID_PLAN, f"This release knows no op number {message.op}")
     return Step(
         op=Op(message.op),
         axis=message.axis,
@@ -97,14 +97,14 @@ def _count_shards(plan: Plan) -> int:
         inputs = sorted(itertools.chain.from_iterable(step.groups))
         if len(step.groups) != count or not all(step.groups) or inputs != list(range(len(inputs))):
             message = f"{_describe(step)}: steps must use each tensor once, and leave one"
-            raise InvalidArgument("INVALID_PLAN", message)
+            raise InvalidArgument(Reason.INVALID_PLAN, message)
         if (
             min(step.part_weights, default=1) < 1
             or min(step.sequence_lengths, default=0) < 0
             or (step.op is Op.TRIM and (step.size < 1 or len(inputs) != count))
         ):
             message = f"{_describe(step)}: a weight, length, size or group is out of range"
-            raise InvalidArgument("INVALID_PLAN", message)
+            raise InvalidArgument(Reason.INVALID_PLAN, message)
         count = len(inputs)
     return count
 
@@ -186,7 +186,7 @@ def _pick(replicas: Sequence[Tensor]) -> Tensor:
         if differs.any() and (differs := differs & ~(np.isnan(expected) & np.isnan(found))).any():
             index = tuple(map(int, np.unravel_index(differs.argmax(), first.shape)))
             raise InvalidArgument(
-                "REPLICA_MISMATCH",
+                Reason.REPLICA_MISMATCH,
                 f"the replicas from ranks {first.rank} and {other.rank} differ in "
                 f"{np.count_nonzero(differs)} of {expected.size} entries, first at {list(index)}: "
                 f"{expected[index].item()} and {found[index].item()}",
@@ -201,4 +201,4 @@ def _describe(step: Step) -> str:
 
 
 def _invalid(message: str) -> InvalidArgument:
-    return InvalidArgument("INVALID_SHARDS", message)
+    return InvalidArgument(Reason.INVALID_SHARDS, message)

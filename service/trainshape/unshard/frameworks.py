@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from trainshape.domain.errors import InvalidArgument
+from trainshape.domain.errors import InvalidArgument, Reason
 from trainshape.unshard.tensors import Array
 
 
@@ -17,7 +17,7 @@ def to_numpy(shard: Any, rank: int) -> Array:
     except (TypeError, ValueError, RuntimeError) as error:
         hint = "pass a DTensor's to_local()" if hasattr(shard, "to_local") else error
         message = f"Rank {rank}'s shard is not a dense array of numbers: {hint}"
-        raise InvalidArgument("INVALID_SHARDS", message) from error
+        raise InvalidArgument(Reason.INVALID_SHARDS, message) from error
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

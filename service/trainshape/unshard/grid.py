@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import InvalidArgument, Reason, quote
 from trainshape.unshard.ranks import Axis
 
 Groups: TypeAlias = tuple[tuple[int, ...], ...]
@@ -21,7 +21,7 @@ def group_ranks(names: Sequence[str], axes: Mapping[str, Axis], count: int) -> d
     for name in names:
         if name not in axes:
             message = f"No parallel_info found for axis {quote(name)}: the ranks list {_some(axes)}"
-            raise InvalidArgument("AXIS_NOT_FOUND", message)
+            raise InvalidArgument(Reason.AXIS_NOT_FOUND, message)
     used = {name: axes[name] for name in names if axes[name].size > 1}
     tensors = _rank_in_each_cell(list(used.values()), count)
     if tensors is None:
@@ -67,7 +67,7 @@ def _why_not_a_grid(
         ]
         if differing:
             return InvalidArgument(
-                "UNDECLARED_AXIS",
+                Reason.UNDECLARED_AXIS,
                 f"Ranks {first} and {rank} differ only on {_some(differing)}, which dims does not "
                 "mention. Put the axis on the dim that it cuts, declare it after '#' as replicated,"
                 " partial or avg, or leave out the ranks that hold other tensors",
@@ -75,14 +75,14 @@ def _why_not_a_grid(
         duplicate = duplicate or (first, rank)
     if duplicate:
         message = f"Ranks {duplicate[0]} and {duplicate[1]} have the same place on every axis"
-        return InvalidArgument("DUPLICATE_RANK", message)
+        return InvalidArgument(Reason.DUPLICATE_RANK, message)
 
     # One of the first `count + 1` cells is empty, however large the grid claims to be.
     sizes = [axis.size for axis in used.values()]
     cells = (_cell(index, sizes) for index in itertools.count())
     hole = next(cell for cell in cells if cell not in occupants)
     place = ", ".join(f"{name}={position}" for name, position in zip(used, hole, strict=True))
-    return InvalidArgument("MISSING_RANK", f"No rank has {place}, so a shard is missing")
+    return InvalidArgument(Reason.MISSING_RANK, f"No rank has {place}, so a shard is missing")
 
 
 def _cell(index: int, sizes: Sequence[int]) -> tuple[int, ...]:

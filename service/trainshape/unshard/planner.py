@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import InvalidArgument, Reason, limit_exceeded, quote
 from trainshape.unshard.dims import Dim, Use, parse_dims
 from trainshape.unshard.grid import group_ranks
 from trainshape.unshard.plans import Op, Plan, Step
@@ -65,10 +65,10 @@ def plan_unshard(
 def _check_limits(lengths: Sequence[int], fused_parts: Mapping[str, Sequence[int]]) -> None:
     if len(lengths) > MAX_SEQUENCES:
         message = f"A plan may have at most {MAX_SEQUENCES:,} sequence lengths"
-        raise InvalidArgument("LIMIT_EXCEEDED", message)
+        raise limit_exceeded(message)
     if any(len(weights) > MAX_PARTS for weights in fused_parts.values()):
         message = f"A fused dim may have at most {MAX_PARTS:,} parts"
-        raise InvalidArgument("LIMIT_EXCEEDED", message)
+        raise limit_exceeded(message)
 
 
 def _is_context_cut(use: Use) -> bool:
@@ -83,7 +83,7 @@ def _lengths_by_axis(
     dims: Sequence[Dim], axes: Mapping[str, Axis], sequence_lengths: Sequence[int]
 ) -> dict[str, tuple[int, ...]]:
     """The sequences' lengths as each context cut receives them."""
-    reason = "INVALID_SEQUENCE_LENGTHS"
+    reason = Reason.INVALID_SEQUENCE_LENGTHS
     lengths = _integers(sequence_lengths, 0, reason, "A sequence length")
     if not lengths:
         return {}
@@ -128,7 +128,7 @@ def _weights_by_axis(
     fused_parts: Mapping[str, Sequence[int]],
     lengths: Mapping[str, object],
 ) -> dict[str, tuple[int, ...]]:
-    reason = "INVALID_FUSED_PARTS"
+    reason = Reason.INVALID_FUSED_PARTS
     by_axis = {}
     for name in sorted(fused_parts):
         dim = dims[_index_of(name, dims, reason)]
@@ -147,7 +147,7 @@ def _weights_by_axis(
 def _trims(
     dims: Sequence[Dim], true_sizes: Mapping[str, int], fused_parts: Mapping[str, object]
 ) -> list[Step]:
-    reason = "INVALID_TRUE_SIZE"
+    reason = Reason.INVALID_TRUE_SIZE
     steps = {}
     for name in sorted(true_sizes):
         index = _index_of(name, dims, reason)

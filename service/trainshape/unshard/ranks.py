@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from trainshape.domain.errors import InvalidArgument, quote
+from trainshape.domain.errors import InvalidArgument, Reason, limit_exceeded, quote
 
 MAX_RANKS = 131_072
 _MAX_NAME = 1024
@@ -36,7 +36,7 @@ def mesh(**sizes: int) -> list[dict[str, tuple[int, int]]]:
     for name, size in sizes.items():
         if size < 1:
             message = f"Axis {quote(name)} has size {size}; the least is 1"
-            raise InvalidArgument("RANK_OUT_OF_RANGE", message)
+            raise InvalidArgument(Reason.RANK_OUT_OF_RANGE, message)
     _check_count(math.prod(sizes.values()))
     ranks: list[dict[str, tuple[int, int]]] = [{}]
     for name, size in sizes.items():
@@ -49,17 +49,17 @@ def read_axes(ranks: Sequence[Rank]) -> dict[str, Axis]:
     """Every axis that a rank lists, by name, in time linear in what is listed."""
     _check_count(len(ranks))
     if not ranks:
-        raise InvalidArgument("EMPTY_RANKS", "ranks must not be empty")
+        raise InvalidArgument(Reason.EMPTY_RANKS, "ranks must not be empty")
     listings = _listings(ranks)
     columns: defaultdict[str, list[Any]] = defaultdict(list)
     for listing in listings:
         for name, place in listing.items():
             columns[name].append(place)
     if not all(isinstance(name, str) for name in columns):
-        raise InvalidArgument("INVALID_RANKS", "The names of axes must be strings")
+        raise InvalidArgument(Reason.INVALID_RANKS, "The names of axes must be strings")
     if max(map(len, columns), default=0) > _MAX_NAME:
         message = f"An axis's name may have at most {_MAX_NAME:,} characters"
-        raise InvalidArgument("LIMIT_EXCEEDED", message)
+        raise limit_exceeded(message)
 
     # Protobuf maps have no order, and the same request must get the same error.
     axes = {name: _split(name, columns[name], listings) for name in sorted(columns)}
@@ -74,7 +74,7 @@ def read_axes(ranks: Sequence[Rank]) -> dict[str, Axis]:
 
 def _check_count(count: int) -> None:
     if count > MAX_RANKS:
-        raise InvalidArgument("LIMIT_EXCEEDED", f"A plan may have at most {MAX_RANKS:,} ranks")
+        raise limit_exceeded(f"A plan may have at most {MAX_RANKS:,} ranks")
 
 
 def _listings(ranks: Sequence[Any]) -> list[Mapping[str, Any]]:
@@ -93,13 +93,13 @@ def _listings(ranks: Sequence[Any]) -> list[Mapping[str, Any]]:
             stated.append(getattr(entry, "rank", 0))
         else:
             message = f"ranks[{position}] must map axis names to a rank and a size"
-            raise InvalidArgument("INVALID_RANKS", message)
+            raise InvalidArgument(Reason.INVALID_RANKS, message)
     # Shards could be meant by position or by the stated rank, and a wrong guess would go unseen.
     if any(stated):
         for position, rank in enumerate(stated):
             if rank != position:
                 raise InvalidArgument(
-                    "MISPLACED_RANK",
+                    Reason.MISPLACED_RANK,
                     f"ranks[{position}] says that it is rank {quote(str(rank))}, but a plan counts "
                     "ranks by position. Sort the list by rank or, for a part of a job, pass only "
                     "each entry's axes and list the shards in the same order",
@@ -140,7 +140,7 @@ def _places(name: str, listings: Sequence[Mapping[str, Any]]) -> dict[int, tuple
                 places[rank] = _pair(listing[name])
         except (TypeError, ValueError):
             message = f"ranks[{rank}]: axis {quote(name)} needs a rank and a size, both integers"
-            raise InvalidArgument("INVALID_RANKS", message) from None
+            raise InvalidArgument(Reason.INVALID_RANKS, message) from None
     return places
 
 
@@ -151,7 +151,7 @@ def _out_of_range(name: str, listings: Sequence[Mapping[str, Any]]) -> InvalidAr
         if not 0 <= position < size
     )
     return InvalidArgument(
-        "RANK_OUT_OF_RANGE",
+        Reason.RANK_OUT_OF_RANGE,
         f"Rank {rank} has rank {position} on axis {quote(name)} of size {size}; "
         "0 <= rank < size must hold",
     )
@@ -166,4 +166,4 @@ def _inconsistent(name: str, listings: Sequence[Mapping[str, Any]]) -> InvalidAr
         for rank in (0, other)
     )
     message = f"Inconsistent axis_size for {quote(name)}: {first}, {second}"
-    return InvalidArgument("INCONSISTENT_AXIS_SIZE", message)
+    return InvalidArgument(Reason.INCONSISTENT_AXIS_SIZE, message)

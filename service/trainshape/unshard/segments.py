@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from trainshape.domain.errors import InvalidArgument
+from trainshape.domain.errors import InvalidArgument, Reason
 from trainshape.unshard.plans import Op, Step
 
 Runs: TypeAlias = Sequence[tuple[int, int, int]]
@@ -74,4 +74,4 @@ def _segment_lengths(step: Step, extent: int, count: int) -> list[int]:
 
 
 def _misfit(problem: str) -> InvalidArgument:
-    return InvalidArgument("INVALID_SHARDS", problem)
+    return InvalidArgument(Reason.INVALID_SHARDS, problem)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from trainshape.domain.errors import InvalidArgument
+from trainshape.domain.errors import InvalidArgument, Reason
 from trainshape.unshard.segments import Runs, compose, whole
 
 Array: TypeAlias = NDArray[Any]
@@ -128,7 +128,7 @@ class Summed(Tensor):
 
     def _overflow(self) -> InvalidArgument:
         message = f"The sum that starts with rank {self.rank}'s shard does not fit in int64"
-        return InvalidArgument("INVALID_SHARDS", message)
+        return InvalidArgument(Reason.INVALID_SHARDS, message)
 
 
 def accumulator_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -139,4 +139,4 @@ def accumulator_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
         if np.can_cast(dtype, wide):
             return np.dtype(wide)
     message = f"Shards must hold numbers no wider than float64 or complex128, not {dtype}"
-    raise InvalidArgument("INVALID_SHARDS", message)
+    raise InvalidArgument(Reason.INVALID_SHARDS, message)

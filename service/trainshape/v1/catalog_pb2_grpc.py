@@ -6,7 +6,7 @@ import warnings
 from trainshape.v1 import catalog_pb2 as trainshape_dot_v1_dot_catalog__pb2
 from trainshape.v1 import resources_pb2 as trainshape_dot_v1_dot_resources__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -19,14 +19,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in trainshape/v1/catalog_pb2_grpc.py depends on'
+        + f' but the generated code in trainshape/v1/catalog_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class CatalogServiceStub:
+class CatalogServiceStub(object):
     """Keeps the catalog. Nothing is deleted. A call that changes something raises the revision by one
     and records its events in the same transaction; one that changes nothing leaves it alone.
     """
@@ -99,7 +99,7 @@ class CatalogServiceStub:
                 _registered_method=True)
 
 
-class CatalogServiceServicer:
+class CatalogServiceServicer(object):
     """Keeps the catalog. Nothing is deleted. A call that changes something raises the revision by one
     and records its events in the same transaction; one that changes nothing leaves it alone.
     """
@@ -260,7 +260,7 @@ def add_CatalogServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class CatalogService:
+class CatalogService(object):
     """Keeps the catalog. Nothing is deleted. A call that changes something raises the revision by one
     and records its events in the same transaction; one that changes nothing leaves it alone.
     """

@@ -209,9 +209,13 @@ class Errors(_message.Message):
         """local: A worker ended while it was starting."""
         EXTRA_MISSING: Errors._Reason.ValueType  # 75
         """local: Traces were asked for without the `otel` extra."""
+        INVALID_USAGE: Errors._Reason.ValueType  # 76
+        """local: A command's options or arguments are wrong. Only `--json` shows this reason."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
-        """Each comment starts with the status code, or with `local` for an error of a command or a library."""
+        """Why a call was refused. Each description starts with the status code, or with `local` for an
+        error of a command or a library.
+        """
 
     REASON_UNSPECIFIED: Errors.Reason.ValueType  # 0
     """Never used."""
@@ -391,6 +395,8 @@ class Errors(_message.Message):
     """local: A worker ended while it was starting."""
     EXTRA_MISSING: Errors.Reason.ValueType  # 75
     """local: Traces were asked for without the `otel` extra."""
+    INVALID_USAGE: Errors.Reason.ValueType  # 76
+    """local: A command's options or arguments are wrong. Only `--json` shows this reason."""
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from trainshape.v1 import launch_pb2 as trainshape_dot_v1_dot_launch__pb2
 from trainshape.v1 import slots_pb2 as trainshape_dot_v1_dot_slots__pb2
 from trainshape.v1 import unshard_pb2 as trainshape_dot_v1_dot_unshard__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -21,14 +21,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in trainshape/v1/planning_pb2_grpc.py depends on'
+        + f' but the generated code in trainshape/v1/planning_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class PlanningServiceStub:
+class PlanningServiceStub(object):
     """Plans the rest of a job. It contacts no host, and stores nothing but the demand of a launch.
     """
 
@@ -60,7 +60,7 @@ class PlanningServiceStub:
                 _registered_method=True)
 
 
-class PlanningServiceServicer:
+class PlanningServiceServicer(object):
     """Plans the rest of a job. It contacts no host, and stores nothing but the demand of a launch.
     """
 
@@ -123,7 +123,7 @@ def add_PlanningServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class PlanningService:
+class PlanningService(object):
     """Plans the rest of a job. It contacts no host, and stores nothing but the demand of a launch.
     """
 

@@ -143,7 +143,7 @@ class Snapshot(_message.Message):
     max_supported_context_length: _builtins.int
     """The longest sequence that it trains on, in tokens. Required."""
     base_model_weight_precision: _builtins.str
-    """Such as `BF16` or `FP8`. Empty, or a name that ends in 16 or 32, counts as full precision."""
+    """Such as `BF16` or `FP8`. It counts as quantized only if its name says so, as `W4A16` does."""
     trainer_image_tag: _builtins.str
     """The trainer image that it was validated with."""
     deployment_shape_version: _builtins.str

@@ -143,7 +143,9 @@ class SelectShapeRequest(_message.Message):
 
     @_builtins.property
     def model(self) -> _resources_pb2.Model:
-        """Facts about `base_model`, used only if the catalog doesn't hold it."""
+        """Facts about `base_model`. If the catalog holds the model, its facts decide which models match.
+        Either way, a `DERIVED` match that contradicts these is refused.
+        """
 
     @_builtins.property
     def max_staleness(self) -> _duration_pb2.Duration:
@@ -199,7 +201,9 @@ class SelectShapeResponse(_message.Message):
         EXACT: SelectShapeResponse._Match.ValueType  # 1
         """The same model."""
         DERIVED: SelectShapeResponse._Match.ValueType  # 2
-        """The job's model descends from the shape's through `derived_from`."""
+        """The job's model descends from the shape's through `derived_from`. As far as is known, it is
+        at most 1.5 times as large, and the shape's tp divides its attention heads.
+        """
         COMPATIBLE: SelectShapeResponse._Match.ValueType  # 3
         """The same type, 1 to 1.5 times as large, with a tp that divides the job's attention heads."""
 
@@ -211,7 +215,9 @@ class SelectShapeResponse(_message.Message):
     EXACT: SelectShapeResponse.Match.ValueType  # 1
     """The same model."""
     DERIVED: SelectShapeResponse.Match.ValueType  # 2
-    """The job's model descends from the shape's through `derived_from`."""
+    """The job's model descends from the shape's through `derived_from`. As far as is known, it is
+    at most 1.5 times as large, and the shape's tp divides its attention heads.
+    """
     COMPATIBLE: SelectShapeResponse.Match.ValueType  # 3
     """The same type, 1 to 1.5 times as large, with a tp that divides the job's attention heads."""
 

@@ -5,7 +5,7 @@ import warnings
 
 from trainshape.v1 import selection_pb2 as trainshape_dot_v1_dot_selection__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in trainshape/v1/selection_pb2_grpc.py depends on'
+        + f' but the generated code in trainshape/v1/selection_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class SelectionServiceStub:
+class SelectionServiceStub(object):
     """Finds the validated shape that fits a job. A constraint never bends: no fallback, pin, cache or
     default returns a shape that breaks something the request stated.
     """
@@ -58,7 +58,7 @@ class SelectionServiceStub:
                 _registered_method=True)
 
 
-class SelectionServiceServicer:
+class SelectionServiceServicer(object):
     """Finds the validated shape that fits a job. A constraint never bends: no fallback, pin, cache or
     default returns a shape that breaks something the request stated.
     """
@@ -122,7 +122,7 @@ def add_SelectionServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class SelectionService:
+class SelectionService(object):
     """Finds the validated shape that fits a job. A constraint never bends: no fallback, pin, cache or
     default returns a shape that breaks something the request stated.
     """

@@ -1,36 +1,24 @@
-"""PlanBatches, from its request to its response."""
-
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+"""PlanBatches' messages, to and from the planner's values, and the limits on their sizes."""
 
 from trainshape.batching import BatchPlan, Strategy
 from trainshape.batching.arrays import Integers, Lengths
-from trainshape.batching.lengths import checked_lengths
-from trainshape.batching.options import Options, invalid_budget
-from trainshape.batching.planner import plan_checked
-from trainshape.domain.errors import InvalidArgument, NotFound, quote, refuse
-from trainshape.v1.batching_pb2 import PlanBatchesRequest, PlanBatchesResponse
+from trainshape.batching.options import Options
+from trainshape.domain.errors import limit_exceeded, refuse
+from trainshape.v1.batching_pb2 import Batch, PlanBatchesRequest, PlanBatchesResponse
 from trainshape.wire.limits import MAX_MESSAGE_BYTES, limit_violations
 
 MAX_SAMPLES = 5_000_000
 
 _USE_THE_LIBRARY = "plan fewer at a time, or use trainshape.batching, which has no such limit"
+_SAMPLED_EVERY = 1000
 
 
-def plan_batches(
-    request: PlanBatchesRequest, shape_context_length: int | None
-) -> PlanBatchesResponse:
-    """Answer `request`. The context length is None unless its `shape` is set and was found."""
-    count = len(request.sample_lengths)
-    if count > MAX_SAMPLES:
-        raise InvalidArgument(
-            "LIMIT_EXCEEDED",
-            f"{count:,} samples are over the limit of {MAX_SAMPLES:,}; {_USE_THE_LIBRARY}",
-        )
+def read_options(request: PlanBatchesRequest) -> Options:
+    if (count := len(request.sample_lengths)) > MAX_SAMPLES:
+        message = f"{count:,} samples are over the limit of {MAX_SAMPLES:,}; {_USE_THE_LIBRARY}"
+        raise limit_exceeded(message)
     refuse(limit_violations(request))
-    options = Options.checked(
+    return Options(
         strategy=Strategy.QUEUE if request.strategy == request.QUEUE else Strategy.BEST_FIT,
         data_parallel_size=request.data_parallel_size,
         warmup_steps=request.warmup_steps,
@@ -39,66 +27,33 @@ def plan_batches(
         seed=request.seed,
         allow_oversize=request.allow_oversize,
     )
-    budget = options.budget(_token_budget(request, shape_context_length))
-    lengths = checked_lengths(
-        np.asarray(request.sample_lengths, np.int32), budget.full, options.allow_oversize
-    )
-    _check_size(_least_bytes(lengths, budget.full, options.ranks))
-    plan = plan_checked(lengths, budget, options)
+
+
+def check_batches_can_fit(tokens: Integers | Lengths, ranks: int) -> None:
+    """Refuse batches with these `tokens` if their message is sure to be too large.
+
+    Building millions of them to find out would take many seconds. Larger numbers take more bytes,
+    so one batch of a single sample gives a lower bound for the thousand that follow it.
+    """
+    smallest = int(tokens.min()) if len(tokens) else 0
+    firsts = range(0, len(tokens) - _SAMPLED_EVERY + 1, _SAMPLED_EVERY)
+    batches = (Batch(samples=[each], tokens=smallest, step=each // ranks) for each in firsts)
+    _check_size(PlanBatchesResponse(batches=batches).ByteSize() * _SAMPLED_EVERY)
+
+
+def write_batches(plan: BatchPlan) -> PlanBatchesResponse:
+    check_batches_can_fit(plan.tokens, plan.data_parallel_size)
     response = PlanBatchesResponse(token_budget=plan.token_budget, efficiency=plan.efficiency)
-    _check_size(response.ByteSize() + _plan_bytes(plan))
     add = response.batches.add
     for samples, tokens, step, rank, oversize in plan:
         add(samples=samples, tokens=tokens, step=step, rank=rank, oversize=oversize)
+    _check_size(response.ByteSize())
     return response
-
-
-def _token_budget(request: PlanBatchesRequest, shape_context_length: int | None) -> int:
-    if bool(request.token_budget) == bool(request.shape):
-        raise invalid_budget("set exactly one of token_budget and shape")
-    if not request.shape:
-        return request.token_budget
-    if request.allow_oversize:
-        raise invalid_budget(
-            "allow_oversize can't be used with shape: it is not validated for longer samples"
-        )
-    if shape_context_length is None:
-        raise NotFound("VERSION_NOT_FOUND", f"{quote(request.shape)} is not a validated version")
-    return shape_context_length
 
 
 def _check_size(size: int) -> None:
     if size > MAX_MESSAGE_BYTES:
-        raise InvalidArgument(
-            "LIMIT_EXCEEDED",
+        raise limit_exceeded(
             f"the plan for these samples is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB for "
-            f"a message; {_USE_THE_LIBRARY}",
+            f"a message; {_USE_THE_LIBRARY}"
         )
-
-
-def _least_bytes(lengths: Lengths, budget: int, ranks: int) -> int:
-    """A size known before planning: no two samples over half the budget share a batch."""
-    apart = np.flatnonzero(lengths > budget // 2)
-    return _batches_bytes(_varint_bytes(apart), lengths[apart], budget, ranks)
-
-
-def _plan_bytes(plan: BatchPlan) -> int:
-    """The encoded size of the batches. Building them to find out would take many seconds."""
-    samples = np.add.reduceat(_varint_bytes(plan.samples), plan.offsets[:-1])
-    return _batches_bytes(samples, plan.tokens, plan.token_budget, plan.data_parallel_size)
-
-
-def _batches_bytes(samples: Lengths, tokens: Integers | Lengths, budget: int, ranks: int) -> int:
-    """The size of batches whose lists of samples take `samples` bytes."""
-    steps_and_ranks = np.divmod(np.arange(len(tokens), dtype=np.int32), ranks)
-    sizes = 1 + _varint_bytes(samples) + samples
-    for field in tokens, *steps_and_ranks, tokens > budget:
-        sizes += (field != 0) * (1 + _varint_bytes(field))  # a zero is left out, with its tag
-    return int((1 + _varint_bytes(sizes) + sizes).sum())
-
-
-def _varint_bytes(values: NDArray[Any]) -> Lengths:
-    sizes = np.ones(len(values), np.int32)
-    for bits in 7, 14, 21, 28:
-        sizes += values >= 1 << bits
-    return sizes

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from trainshape.catalog.impact import Shift
-from trainshape.catalog.transaction import Outcome
-from trainshape.domain.changes import Action, Change, Event
+from trainshape.domain.changes import Action, Event, ImpactedJob, Outcome
 from trainshape.v1 import catalog_pb2 as pb
 from trainshape.wire.limits import MAX_MESSAGE_BYTES
 from trainshape.wire.resources import write_time, write_version
@@ -16,16 +14,16 @@ def write_event(event: Event) -> pb.Event:
         revision=event.revision,
         time=write_time(event.time),
         actor=event.actor,
-        action=pb.Action.Value(event.action),
+        action=dict(pb.Action.items()).get(event.action, pb.ACTION_UNSPECIFIED),
         name=event.name,
     )
 
 
-def write_impact(shifts: Sequence[Shift] | None) -> pb.Impact | None:
-    if shifts is None:
+def write_impact(jobs: Sequence[ImpactedJob] | None) -> pb.Impact | None:
+    if jobs is None:
         return None
     impact = pb.Impact()
-    for demand, before, after in shifts:
+    for demand, before, after in jobs:
         entries = impact.changed if before and after else impact.fixed if after else impact.broken
         entries.add(request=write_job(demand.job), count=demand.calls, before=before, after=after)
     return impact
@@ -58,24 +56,15 @@ def write_revoked(outcome: Outcome) -> pb.RevokeVersionsResponse:
 
 def write_applied(outcome: Outcome) -> pb.ApplyCatalogResponse:
     response = pb.ApplyCatalogResponse(
-        changes=map(_write_change, outcome.changes),
+        changes=(pb.Change(**change.stated()) for change in outcome.changes),
         warnings=outcome.warnings,
         impact=write_impact(outcome.impact),
         revision=outcome.revision,
     )
-    # The apply has happened, so its answer must get through.
+    # The apply has been committed, so shorten its response instead of failing it.
     if response.ByteSize() > MAX_MESSAGE_BYTES:
         for change in response.changes:
             change.ClearField("fields")
             change.ClearField("replaces")
         response.warnings.append("changed fields are left out: they don't fit one message")
     return response
-
-
-def _write_change(change: Change) -> pb.Change:
-    return pb.Change(
-        action=pb.Action.Value(change.action),
-        name=change.name,
-        fields=[pb.Change.Field(**field._asdict()) for field in change.fields],
-        replaces=change.replaces,
-    )

@@ -1,41 +1,35 @@
 """PlanLaunch's messages, to and from the planner's values."""
 
-from trainshape import launch
-from trainshape.domain.errors import InvalidArgument
-from trainshape.slots import ResolvedSlots
+from trainshape.domain.errors import InvalidArgument, Reason, limit_exceeded, refuse
+from trainshape.domain.jobs import SelectionRequest
+from trainshape.launch import Launcher, LaunchPlan, Script
 from trainshape.v1.launch_pb2 import PlanLaunchRequest, PlanLaunchResponse
 from trainshape.v1.selection_pb2 import SelectShapeResponse
-from trainshape.wire.limits import MAX_CHARACTERS, MAX_MESSAGE_BYTES
-from trainshape.wire.resources import by_number, read_snapshot
+from trainshape.wire.limits import MAX_CHARACTERS, MAX_MESSAGE_BYTES, limit_violations
+from trainshape.wire.selection import read_selection
 
 _MAX_ARGUMENTS = 10_000
-_LAUNCHERS = by_number(launch.Launcher, PlanLaunchRequest.Launcher) | {0: launch.Launcher.TORCHRUN}
+_LAUNCHERS = {PlanLaunchRequest.Launcher.Value(each): each for each in Launcher}
 
 
-def read_script(request: PlanLaunchRequest) -> launch.Script:
-    if request.launcher not in _LAUNCHERS:
-        message = f"launcher must be {' or '.join(launch.Launcher)}, not {request.launcher}"
-        raise InvalidArgument("INVALID_LAUNCH", message)
+def read_launch(request: PlanLaunchRequest) -> tuple[Script, SelectionRequest]:
+    launcher = _LAUNCHERS.get(request.launcher or request.TORCHRUN)
+    if launcher is None:
+        message = f"launcher must be {' or '.join(Launcher)}, not {request.launcher}"
+        raise InvalidArgument(Reason.INVALID_LAUNCH, message)
     if len(request.command) > _MAX_ARGUMENTS:
         message = f"command has {len(request.command):,} items; the limit is {_MAX_ARGUMENTS:,}"
-        raise InvalidArgument("LIMIT_EXCEEDED", message)
-    command = tuple(request.command)
-    for index, argument in enumerate(command):
+        raise limit_exceeded(message)
+    for index, argument in enumerate(request.command):
         if len(argument) > MAX_CHARACTERS:
-            raise InvalidArgument(
-                "LIMIT_EXCEEDED",
-                f"command[{index}] has {len(argument):,} characters; "
-                f"the limit is {MAX_CHARACTERS:,}",
-            )
-    return launch.Script(command, _LAUNCHERS[request.launcher], request.master_port)
+            problem = f"has {len(argument):,} characters; the limit is {MAX_CHARACTERS:,}"
+            raise limit_exceeded(f"command[{index}] {problem}")
+    script = Script(tuple(request.command), launcher, request.master_port)
+    refuse(limit_violations(request.job, "job."))
+    return script, read_selection(request.job)
 
 
-def plan_launch(
-    selection: SelectShapeResponse, slots: ResolvedSlots, script: launch.Script
-) -> PlanLaunchResponse:
-    """The response for a shape that has been selected, and that fits `slots`."""
-    version = selection.version
-    plan = launch.plan_launch(version.name, read_snapshot(version.snapshot), slots, script)
+def write_launch(selection: SelectShapeResponse, plan: LaunchPlan) -> PlanLaunchResponse:
     response = PlanLaunchResponse(selection=selection, warnings=plan.warnings)
     for node in plan.nodes:
         response.nodes.add(**node._asdict())
@@ -45,9 +39,8 @@ def plan_launch(
             place = message.axes[name]
             place.rank, place.size = axis.position(rank), axis.size
     if (size := response.ByteSize()) > MAX_MESSAGE_BYTES:
-        raise InvalidArgument(
-            "LIMIT_EXCEEDED",
+        raise limit_exceeded(
             f"the plan takes {size:,} bytes, over a message's limit of {MAX_MESSAGE_BYTES:,}; "
-            "shorten the command or the hostnames",
+            "shorten the command or the hostnames"
         )
     return response

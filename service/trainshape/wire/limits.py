@@ -8,7 +8,8 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from trainshape.domain.catalogs import MAX_SHAPES
-from trainshape.domain.errors import Violation, quote
+from trainshape.domain.errors import Reason, Violation, quote
+from trainshape.domain.records import is_map, is_repeated
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 MAX_CHARACTERS = 1024
@@ -42,24 +43,24 @@ def limit_violations(message: Message, path: str = "") -> list[Violation]:
 
 def _under(path: str, violations: list[Violation]) -> Iterator[Violation]:
     for field, description, reason in violations:
-        if path.endswith("snapshot") and reason == "INVALID_REQUEST":
-            reason = "INVALID_SNAPSHOT"
+        if path.endswith("snapshot") and reason == Reason.INVALID_REQUEST:
+            reason = Reason.INVALID_SNAPSHOT
         yield Violation(path + field, description, reason)
 
 
 @functools.cache
 def _check_for(field: FieldDescriptor) -> _Check | None:
     check = _check_for_item(field)
-    if check is None or not field.is_repeated:
+    if check is None or not is_repeated(field):
         return check
     limit = _MAX_ITEMS.get(field.name, MAX_SHAPES)
 
     def check_each(items: Any) -> list[Violation]:
         if len(items) > limit:
             problem = f"has {len(items):,} entries; the limit is {limit:,}"
-            return [Violation("", problem, "LIMIT_EXCEEDED")]
-        if field.name == "labels":
-            return _check_labels(items)
+            return [Violation("", problem, Reason.LIMIT_EXCEEDED)]
+        if is_map(field):
+            return _check_map(items)
         return [
             violation
             for index, item in enumerate(items)
@@ -87,7 +88,7 @@ def _check_for_item(field: FieldDescriptor) -> _Check | None:
 def _check_text(text: str) -> list[Violation] | None:
     if len(text) > MAX_CHARACTERS:
         problem = f"has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}"
-        return [Violation("", problem, "LIMIT_EXCEEDED")]
+        return [Violation("", problem, Reason.LIMIT_EXCEEDED)]
     if "\0" in text:
         return [Violation("", "must not contain NUL")]
     return None
@@ -96,13 +97,13 @@ def _check_text(text: str) -> list[Violation] | None:
 def _check_key(text: str) -> list[Violation] | None:
     if (found := _check_text(text)) or len(text.encode()) <= _MAX_KEY_BYTES:
         return found
-    return [Violation("", f"is over the limit of {_MAX_KEY_BYTES:,} bytes", "LIMIT_EXCEEDED")]
+    return [Violation("", f"is over the limit of {_MAX_KEY_BYTES:,} bytes", Reason.LIMIT_EXCEEDED)]
 
 
-def _check_labels(labels: dict[str, str]) -> list[Violation]:
+def _check_map(entries: dict[str, str]) -> list[Violation]:
     return [
         violation
-        for key, value in labels.items()
+        for key, value in entries.items()
         if (found := _check_text(key) or _check_text(value))
         for violation in _under(f"[{quote(key)}]", found)
     ]

@@ -1,57 +1,35 @@
 """Jobs, answers, explanations and demand, to and from their messages."""
 
 import functools
-from typing import Any, NamedTuple
 
-from trainshape.catalog.explain import Explanation
-from trainshape.catalog.selector import Answer
-from trainshape.domain.errors import InvalidArgument
-from trainshape.domain.jobs import Demand, Job, Ranking, TrainerRole, check_job
+from trainshape.domain.errors import InvalidArgument, Reason, invalid_request
+from trainshape.domain.jobs import Demand, Job, SelectionRequest, check_job
+from trainshape.selection.diagnosis import Explanation
+from trainshape.selection.ranking import Answer
 from trainshape.v1 import selection_pb2 as pb
-from trainshape.wire.resources import by_number, read_model, write_time, write_version
+from trainshape.wire.resources import write_time, write_version
 
 _MAX_ALTERNATIVES = 10
 _MAX_CANDIDATES = 1000
 
-_READERS: dict[str, Any] = {
-    "trainer_role": by_number(TrainerRole, pb.SelectShapeRequest.TrainerRole).__getitem__,
-    "ranking": by_number(Ranking, pb.SelectShapeRequest.Ranking).__getitem__,
-    "alternative_accelerator_types": tuple,
-    "excluded_accelerator_types": tuple,
-    "model": read_model,
-    "max_staleness": lambda duration: duration.seconds + duration.nanos / 1e9,
-}
-
-# The same few versions win again and again. The messages are only ever copied.
+# The same few versions win again and again. Sharing their messages is safe: a response copies them.
 _winning_version = functools.lru_cache(maxsize=4096)(write_version)
 
 
-class Ask(NamedTuple):
-    """A `SelectShapeRequest`: its job, and how to answer."""
-
-    job: Job
-    max_alternatives: int
-    max_staleness: float
-    """In seconds."""
-
-
-def read_ask(message: pb.SelectShapeRequest) -> Ask:
+def read_selection(message: pb.SelectShapeRequest) -> SelectionRequest:
     """Takes a message that has passed `limit_violations`, and checks the rest."""
-    fields = {field.name: value for field, value in message.ListFields()}
-    for name in fields.keys() & _READERS.keys():
-        fields[name] = _READERS[name](fields[name])
-    alternatives = fields.pop("max_alternatives", 0)
-    staleness = fields.pop("max_staleness", 0)
+    alternatives, staleness = message.max_alternatives, message.max_staleness
+    seconds = staleness.seconds + staleness.nanos / 1e9
     if not 0 <= alternatives <= _MAX_ALTERNATIVES:
         raise InvalidArgument(
-            "INVALID_REQUEST" if alternatives < 0 else "LIMIT_EXCEEDED",
+            Reason.INVALID_REQUEST if alternatives < 0 else Reason.LIMIT_EXCEEDED,
             f"max_alternatives must be from 0 to {_MAX_ALTERNATIVES}, not {alternatives}",
         )
-    if staleness < 0:
-        raise InvalidArgument("INVALID_REQUEST", "max_staleness must not be negative")
-    job = Job(**fields)
+    if seconds < 0:
+        raise invalid_request("max_staleness must not be negative")
+    job = Job.of(message)
     check_job(job)
-    return Ask(job, alternatives, staleness)
+    return SelectionRequest(job, alternatives, seconds)
 
 
 def write_job(job: Job) -> pb.SelectShapeRequest:

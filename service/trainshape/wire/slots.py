@@ -1,24 +1,19 @@
-"""ResolveSlots, from its request to its response."""
+"""ResolveSlots' messages, to and from the planner's values."""
 
-from trainshape import slots
+from typing import Any
+
+from trainshape.slots import ResolvedSlots
 from trainshape.v1.slots_pb2 import ResolveSlotsRequest, ResolveSlotsResponse
 
 
-def resolve_slots(request: ResolveSlotsRequest) -> ResolveSlotsResponse:
-    resolved = read_slots(request)
-    response = ResolveSlotsResponse(world_size=resolved.world_size, world_info=resolved.world_info)
-    for hostname, kept in resolved.hosts.items():
+def read_slots(request: ResolveSlotsRequest) -> dict[str, Any]:
+    """The keywords of `resolve_slots`, which are named as the request's fields are."""
+    pool = ((host.hostname, host.slot_count) for host in request.pool)
+    return {field.name: value for field, value in request.ListFields()} | {"pool": pool}
+
+
+def write_slots(slots: ResolvedSlots) -> ResolveSlotsResponse:
+    response = ResolveSlotsResponse(world_size=slots.world_size, world_info=slots.world_info)
+    for hostname, kept in slots.hosts.items():
         response.hosts.add(hostname=hostname, slots=kept)
     return response
-
-
-def read_slots(request: ResolveSlotsRequest) -> slots.ResolvedSlots:
-    return slots.resolve_slots(
-        request.hostfile,
-        pool=((host.hostname, host.slot_count) for host in request.pool),
-        include=request.include,
-        exclude=request.exclude,
-        visible_devices=request.visible_devices if request.HasField("visible_devices") else None,
-        num_nodes=request.num_nodes,
-        num_gpus=request.num_gpus,
-    )

@@ -1,0 +1,129 @@
+"""The Python modules that follow from the protos: messages, enums and client methods."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
+
+from scripts.protos import Proto, map_entry
+
+_HEADER = "# Written by `make generate`. Edit `proto/`, not this file."
+_PACKAGE = ".trainshape.v1."
+_SCALARS = {Field.TYPE_STRING: "str", Field.TYPE_BOOL: "bool", Field.TYPE_DOUBLE: "float"}
+# Names that say too little outside their message.
+_ENUM_NAMES = {"Kind": "EvidenceKind"}
+_WELL_KNOWN = {".google.protobuf.Duration": "Duration | timedelta"}
+_METHOD_IMPORTS = """
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+from google.protobuf.duration_pb2 import Duration
+
+from trainshape.v1.messages import *
+"""
+
+
+def modules(protos: dict[str, Proto]) -> dict[str, str]:
+    """The text of each module, by its file's name."""
+    lines = {
+        "messages.py": _messages(protos),
+        "enums.py": _enums(protos),
+        "methods.py": _methods(protos),
+    }
+    return {name: "\n".join([_HEADER, *each, ""]) for name, each in lines.items()}
+
+
+def _messages(protos: dict[str, Proto]) -> Iterator[str]:
+    yield '"""Every message and enum of the API, in one place."""\n'
+    exported = []
+    for stem, proto in sorted(protos.items()):
+        if stem != "errors":
+            for part in (*proto.file.message_type, *proto.file.enum_type):
+                exported.append(part.name)
+                yield f"from trainshape.v1.{stem}_pb2 import {part.name}"
+    yield "\n__all__ = ["
+    yield from (f'    "{name}",' for name in sorted(exported))
+    yield "]"
+
+
+def _enums(protos: dict[str, Proto]) -> Iterator[str]:
+    yield '"""The API\'s enums, by name and without their zero values. It imports no protobuf."""\n'
+    yield "from enum import StrEnum"
+    seen = set()
+    for proto in protos.values():
+        for owner, path, _ in [(proto.file, (), ""), *proto.parts(proto.file, (), "message_type")]:
+            for enum, inner, comment in proto.parts(owner, path, "enum_type"):
+                name = _ENUM_NAMES.get(enum.name, enum.name)
+                assert name not in seen, f"two enums are named {name}"
+                seen.add(name)
+                yield f'\n\nclass {name}(StrEnum):\n    """{comment}"""\n'
+                for value, _, text in list(proto.parts(enum, inner, "value"))[1:]:
+                    yield f'    {value.name} = "{value.name}"\n    """{text} """'
+
+
+def _methods(protos: dict[str, Proto]) -> Iterator[str]:
+    yield '"""The signature and docstring of each RPC\'s method. `client/rpcs.py` adds the body."""'
+    yield _METHOD_IMPORTS
+    messages = {
+        _PACKAGE + message.name: (message, list(proto.parts(message, path, "field")))
+        for proto in protos.values()
+        for message, path, _ in proto.parts(proto.file, (), "message_type")
+    }
+    for prefix in ("", "Async"):
+        yield f"\nclass {prefix}Methods:"
+        for proto in protos.values():
+            for service, path, _ in proto.parts(proto.file, (), "service"):
+                for method, _, comment in proto.parts(service, path, "method"):
+                    text = "\n".join(_method(method, comment, messages, prefix))
+                    yield textwrap.indent(text, "    ") + "\n"
+
+
+def _method(method, comment: str, messages, prefix: str) -> Iterator[str]:
+    request, fields = messages[method.input_type]
+    response, _ = messages[method.output_type]
+    is_list = any(field.name == "next_page_token" for field in response.field)
+    item = response.field[0].type_name.removeprefix(_PACKAGE) if is_list else response.name
+    iterates = is_list or method.server_streaming
+    name = re.sub("(?<=.)(?=[A-Z])", "_", method.name).lower()
+    yield f"{'async def' if prefix and not iterates else 'def'} {name}("
+    parameters = [
+        "self",
+        f"message: {request.name} | None = None",
+        "/",
+        "*",
+        *(f"{field.name}: {_annotation(field, request)} | None = None" for field, _, _ in fields),
+        "timeout: float | None = None",
+        'request_id: str = ""',
+    ]
+    yield from (f"    {parameter}," for parameter in parameters)
+    yield f") -> {f'{prefix}Iterator[{item}]' if iterates else item}:"
+    if is_list:
+        comment += " Yields the items of every page."
+    arguments = [
+        "message: The whole request, in place of its fields.",
+        *(f"{field.name}: {text}" for field, _, text in fields),
+        "timeout: Seconds to wait for the answer, retries included.",
+        "request_id: The id of this call in the server's log.",
+    ]
+    yield textwrap.fill(f'"""{comment}', 96, initial_indent="    ", subsequent_indent="    ")
+    yield "\n    Args:"
+    for argument in arguments:
+        yield textwrap.fill(argument, 96, initial_indent=" " * 8, subsequent_indent=" " * 12)
+    yield '    """'
+    yield "    raise NotImplementedError"
+
+
+def _annotation(field: Field, message) -> str:
+    """What a message's constructor takes for the field."""
+    if entry := map_entry(field, message):
+        return "Mapping[{}, {}]".format(*(_annotation(each, message) for each in entry))
+    name = _WELL_KNOWN.get(field.type_name, field.type_name.removeprefix(_PACKAGE))
+    if field.type == Field.TYPE_MESSAGE:
+        single = f"{name} | Mapping[str, Any]"
+    elif field.type == Field.TYPE_ENUM:
+        single = "int | str"
+    else:
+        single = _SCALARS.get(field.type, "int")
+    return f"Iterable[{single}]" if field.label == Field.LABEL_REPEATED else single

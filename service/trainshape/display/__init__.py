@@ -1,0 +1,1 @@
+"""How commands show versions, changes and plans."""

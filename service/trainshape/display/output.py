@@ -1,0 +1,53 @@
+"""What commands print. Users' text is shown as text: never as markup or escape codes."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from google.protobuf import json_format
+from google.protobuf.message import Message
+from rich.console import Console
+
+from trainshape.domain.errors import plain
+
+_UNWRAPPED = 100_000
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console without markup, which wraps lines only on a terminal."""
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else _UNWRAPPED
+    return Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
+
+
+def print_columns(rows: Sequence[Sequence[object]], indent: str = "") -> None:
+    """Aligned text, never folded: it stays quick for 100,000 rows, and names can be copied."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def print_json(message: Message, *, indent: int | None = 2) -> None:
+    """Print proto3 JSON with the field names of the protos."""
+    text = json_format.MessageToJson(
+        message,
+        preserving_proto_field_name=True,
+        always_print_fields_with_no_presence=True,
+        indent=indent,
+    )
+    print(text, flush=True)
+
+
+@contextmanager
+def progress(activity: str) -> Iterator[None]:
+    """Show a spinner on standard error while the block runs, if that is a terminal."""
+    if sys.stderr.isatty():
+        with console(stderr=True).status(activity):
+            yield
+    else:
+        yield

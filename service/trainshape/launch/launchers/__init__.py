@@ -1,0 +1,23 @@
+"""A module for each member of `Launcher`, named after it. Every kind of plan can use them all."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from trainshape.launch.script import Rendezvous
+from trainshape.v1.enums import Launcher
+
+
+class LauncherModule(Protocol):
+    ADVICE_WHEN_TOO_LARGE: str
+
+    def argv(self, rendezvous: Rendezvous, node_rank: str) -> list[str]:
+        """What comes before the script. The rank is text, so it can be a scheduler's variable."""
+
+    def escape(self, command: Sequence[str]) -> list[str]:
+        """The script and its arguments, written so that the launcher passes them on unchanged."""
+
+
+LAUNCHERS: Mapping[Launcher, LauncherModule] = {
+    launcher: importlib.import_module(f"{__name__}.{launcher.lower()}") for launcher in Launcher
+}

@@ -1,0 +1,1 @@
+"""How many calls a server takes: one that takes them all finishes none in time."""

@@ -1,0 +1,1 @@
+"""What every RPC declares, and what happens around each call."""

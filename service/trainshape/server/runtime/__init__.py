@@ -1,0 +1,1 @@
+"""The socket, the worker processes, and the processes that make large plans."""

@@ -1,0 +1,1 @@
+"""The servicers. They convert messages and delegate to operations."""

@@ -1,0 +1,163 @@
+"""`trainshape.v1.CatalogService`."""
+
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from trainshape.catalog import edits, queries
+from trainshape.catalog.apply import apply_catalog
+from trainshape.catalog.demand import DemandRecorder
+from trainshape.catalog.follow import Follower
+from trainshape.catalog.transaction import WriteOptions
+from trainshape.domain.callers import Role
+from trainshape.domain.changes import Outcome
+from trainshape.domain.snapshots import Evidence, Snapshot
+from trainshape.server.rpc.pipeline import Call
+from trainshape.server.rpc.policy import Confinement, rpc
+from trainshape.store.aio import AsyncDatabase, Lane
+from trainshape.store.database import Session
+from trainshape.store.reader import Reader
+from trainshape.telemetry.logs import Logger
+from trainshape.v1 import messages as pb
+from trainshape.wire import changes, resources
+
+_Result = TypeVar("_Result")
+
+
+class CatalogService:
+    """Large messages are converted in the database's threads, to keep the event loop free."""
+
+    def __init__(
+        self,
+        database: AsyncDatabase,
+        follower: Follower,
+        demand: DemandRecorder,
+        clock: Callable[[], int],
+        log: Logger,
+    ) -> None:
+        self._database = database
+        self._follower = follower
+        self._demand = demand
+        self._clock = clock
+        self._log = log
+
+    @rpc(Role.EDITOR, Confinement.DENIED)
+    async def create_version(self, request: pb.CreateVersionRequest, call: Call) -> Message:
+        snapshot = Snapshot.of(request.snapshot)
+        write = partial(edits.create_version, parent=request.parent, snapshot=snapshot)
+        return await self._write(request, call, write, changes.write_created)
+
+    @rpc(Role.EDITOR, Confinement.DENIED)
+    async def validate_version(self, request: pb.ValidateVersionRequest, call: Call) -> Message:
+        name, evidence, reinstate = request.name, Evidence.of(request.evidence), request.reinstate
+        write = partial(edits.validate_version, name=name, evidence=evidence, reinstate=reinstate)
+        return await self._write(request, call, write, changes.write_validated)
+
+    @rpc(Role.EDITOR, Confinement.DENIED)
+    async def revoke_versions(self, request: pb.RevokeVersionsRequest, call: Call) -> Message:
+        names, text, reason = request.names, request.filter, request.reason
+        write = partial(edits.revoke_versions, version_names=names, filter=text, reason=reason)
+        return await self._write(request, call, write, changes.write_revoked)
+
+    @rpc(Role.EDITOR, Confinement.DENIED)
+    async def apply_catalog(self, request: pb.ApplyCatalogRequest, call: Call) -> Message:
+        def write(session: Session, options: WriteOptions) -> Outcome:
+            catalog = resources.read_catalog(request.catalog)
+            return apply_catalog(session, options, catalog, request.prune)
+
+        return await self._write(request, call, write, changes.write_applied)
+
+    @rpc(Role.OPERATOR, Confinement.DENIED)
+    async def export_catalog(self, request: pb.ExportCatalogRequest, call: Call) -> Message:
+        def read(reader: Reader) -> Message:
+            catalog = resources.write_catalog(queries.export_catalog(reader))
+            return pb.ExportCatalogResponse(catalog=catalog, revision=reader.revision)
+
+        return await self._read(read, Lane.REPORT)
+
+    @rpc(Role.READER, Confinement.FILTERED)
+    async def get_version(self, request: pb.GetVersionRequest, call: Call) -> Message:
+        read = partial(queries.get_version, name=request.name, caller=call.caller)
+        return resources.write_version(await self._read(read))
+
+    @rpc(Role.READER, Confinement.FILTERED)
+    async def list_versions(self, request: pb.ListVersionsRequest, call: Call) -> Message:
+        def read(reader: Reader) -> Message:
+            query = queries.VersionQuery(request.parent, request.filter, request.order_by)
+            versions, token = queries.list_versions(reader, query, request, call.caller)
+            return pb.ListVersionsResponse(
+                training_shape_versions=map(resources.write_version, versions),
+                next_page_token=token,
+                revision=reader.revision,
+            )
+
+        return await self._read(read)
+
+    @rpc(Role.READER, Confinement.NOT_NEEDED)
+    async def list_accelerators(self, request: pb.ListAcceleratorsRequest, call: Call) -> Message:
+        found, token = await self._read(partial(queries.list_accelerators, page=request))
+        listed = (pb.Accelerator(**each.stated()) for each in found)
+        return pb.ListAcceleratorsResponse(accelerators=listed, next_page_token=token)
+
+    @rpc(Role.READER, Confinement.FILTERED)
+    async def list_models(self, request: pb.ListModelsRequest, call: Call) -> Message:
+        read = partial(queries.list_models, page=request, caller=call.caller)
+        found, token = await self._read(read)
+        listed = (pb.Model(**each.stated()) for each in found)
+        return pb.ListModelsResponse(models=listed, next_page_token=token)
+
+    @rpc(Role.READER, "account")
+    async def get_coverage(self, request: pb.GetCoverageRequest, call: Call) -> Message:
+        def read(reader: Reader) -> Message:
+            response = pb.GetCoverageResponse(revision=reader.revision)
+            for cell in queries.coverage(reader, request.account):
+                response.cells.add(**cell._asdict())
+            return response
+
+        return await self._read(read, Lane.REPORT)
+
+    @rpc(Role.OPERATOR, Confinement.DENIED)
+    async def list_events(self, request: pb.ListEventsRequest, call: Call) -> Message:
+        read = partial(queries.list_events, after_revision=request.after_revision, page=request)
+        events, token = await self._read(read)
+        return pb.ListEventsResponse(events=map(changes.write_event, events), next_page_token=token)
+
+    @rpc(Role.OPERATOR, Confinement.DENIED)
+    async def watch_catalog(
+        self, request: pb.WatchCatalogRequest, call: Call
+    ) -> AsyncIterator[Message]:
+        async for revision, events, count in self._follower.watch(request.after_revision):
+            yield pb.WatchCatalogResponse(
+                revision=revision, events=map(changes.write_event, events), event_count=count
+            )
+
+    async def _read(self, read: Callable[[Reader], _Result], lane: Lane = Lane.QUERY) -> _Result:
+        return await self._database.run(lane, lambda session: read(Reader(session)))
+
+    async def _write(
+        self,
+        request: Any,
+        call: Call,
+        write: Callable[[Session, WriteOptions], Outcome],
+        respond: Callable[[Outcome], _Result],
+    ) -> _Result:
+        expected = request.expected_revision if request.HasField("expected_revision") else None
+
+        def work(session: Session) -> _Result:
+            options = WriteOptions(call.caller.name, self._clock(), expected, request.dry_run)
+            outcome = write(session, options)
+            if outcome.changes and not request.dry_run:
+                self._log.info(
+                    "catalog_changed",
+                    request_id=call.request_id,
+                    actor=call.caller.name,
+                    revision=outcome.revision,
+                    changes=len(outcome.changes),
+                )
+            return respond(outcome)
+
+        if request.dry_run:
+            await self._demand.catch_up()
+        return await self._database.run(Lane.WRITE, work)

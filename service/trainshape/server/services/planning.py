@@ -1,0 +1,84 @@
+"""`trainshape.v1.PlanningService`. Small plans are made inline, and large ones in a process."""
+
+import functools
+import re
+
+from trainshape.catalog.launch import select_for_launch
+from trainshape.catalog.queries import context_length_of
+from trainshape.catalog.selector import Selector
+from trainshape.catalog.views import Views
+from trainshape.domain.callers import Role
+from trainshape.server.rpc.pipeline import Call
+from trainshape.server.rpc.policy import Confinement, rpc
+from trainshape.server.runtime.plan_pool import PlanPool
+from trainshape.server.services import plans
+from trainshape.slots.syntax import max_hosts_in
+from trainshape.store.aio import AsyncDatabase, Lane
+from trainshape.store.reader import Reader
+from trainshape.v1 import messages as pb
+from trainshape.wire.launch import read_launch
+
+# Up to each of these, planning takes a few milliseconds.
+_INLINE_BYTES = 4096
+_INLINE_LAUNCH_BYTES = 16_384
+_INLINE_POOL_BYTES = 2048
+_INLINE_HOSTS = 256
+_INLINE_SLOTS_PER_HOST = 99
+_INLINE_RANKS = 256
+
+_WIDE_HOST = re.compile(r"[:=][ \t]*[0-9]{3}")
+_PATTERN = re.compile(r"[^\s@]+")
+
+
+class PlanningService:
+    def __init__(
+        self, selector: Selector, views: Views, database: AsyncDatabase, pool: PlanPool
+    ) -> None:
+        self._selector = selector
+        self._views = views
+        self._database = database
+        self._pool = pool
+
+    @rpc(Role.READER, Confinement.NOT_NEEDED, own_limits=True)
+    async def resolve_slots(self, request: pb.ResolveSlotsRequest, call: Call) -> bytes:
+        return await self._pool.respond(plans.resolve_slots, request, large=is_large_pool(request))
+
+    @rpc(Role.READER, "job.account", own_limits=True)
+    async def plan_launch(self, request: pb.PlanLaunchRequest, call: Call) -> bytes:
+        script, selection = read_launch(request)
+        large = is_large_pool(request.slots)
+        resolve = functools.partial(self._pool.run, plans.slots_of, request.slots, large=large)
+        answer, slots = await select_for_launch(
+            self._selector, self._views, selection, resolve, call.request_id
+        )
+        ranks = answer.choices[0].version.snapshot.total_accelerators
+        large = large or ranks > _INLINE_RANKS or call.request_bytes > _INLINE_LAUNCH_BYTES
+        return await self._pool.respond(
+            plans.plan_launch, answer, slots, script, call.request_id, large=large
+        )
+
+    @rpc(Role.READER, Confinement.NOT_NEEDED, own_limits=True)
+    async def plan_unshard(self, request: pb.PlanUnshardRequest, call: Call) -> bytes:
+        large = call.request_bytes > _INLINE_BYTES
+        return await self._pool.respond(plans.plan_unshard, request, large=large)
+
+    @rpc(Role.READER, Confinement.FILTERED, own_limits=True)
+    async def plan_batches(self, request: pb.PlanBatchesRequest, call: Call) -> bytes:
+        context_length = None
+        if request.shape:
+            context_length = await self._database.run(
+                Lane.QUERY,
+                lambda session: context_length_of(Reader(session), request.shape, call.caller),
+            )
+        large = call.request_bytes > _INLINE_BYTES
+        return await self._pool.respond(plans.plan_batches, request, context_length, large=large)
+
+
+def is_large_pool(request: pb.ResolveSlotsRequest) -> bool:
+    """Whether resolving it may hold up other calls. A few bytes can name a million slots."""
+    if request.ByteSize() > _INLINE_POOL_BYTES or _WIDE_HOST.search(request.hostfile):
+        return True
+    if any(host.slot_count > _INLINE_SLOTS_PER_HOST for host in request.pool):
+        return True
+    patterns = _PATTERN.findall(f"{request.hostfile} {request.include} {request.exclude}")
+    return sum(max_hosts_in(each) for each in patterns if "[" in each) > _INLINE_HOSTS

@@ -1,0 +1,55 @@
+"""The part of each planning RPC that only computes, and so can run in another process."""
+
+import numpy as np
+
+from trainshape import launch, slots, unshard
+from trainshape.batching.lengths import checked_lengths
+from trainshape.batching.options import budget_from
+from trainshape.batching.planner import plan_checked
+from trainshape.selection.ranking import Answer
+from trainshape.v1 import messages as pb
+from trainshape.wire.batching import check_batches_can_fit, read_options, write_batches
+from trainshape.wire.launch import write_launch
+from trainshape.wire.selection import write_answer
+from trainshape.wire.slots import read_slots, write_slots
+from trainshape.wire.unshard import write_unshard
+
+
+def slots_of(request: pb.ResolveSlotsRequest) -> slots.ResolvedSlots:
+    return slots.resolve_slots(**read_slots(request))
+
+
+def resolve_slots(request: pb.ResolveSlotsRequest) -> pb.ResolveSlotsResponse:
+    return write_slots(slots_of(request))
+
+
+def plan_launch(
+    answer: Answer, hosts: slots.ResolvedSlots, script: launch.Script, request_id: str
+) -> pb.PlanLaunchResponse:
+    version = answer.choices[0].version
+    plan = launch.plan_launch(version.name, version.snapshot, hosts, script)
+    return write_launch(write_answer(answer, len(answer.choices) - 1, request_id), plan)
+
+
+def plan_unshard(request: pb.PlanUnshardRequest) -> pb.PlanUnshardResponse:
+    plan = unshard.plan_unshard(
+        request.dims,
+        request.ranks,
+        sequence_lengths=request.sequence_lengths,
+        fused_parts={name: parts.weights for name, parts in request.fused_parts.items()},
+        true_sizes=request.true_sizes,
+    )
+    return write_unshard(plan)
+
+
+def plan_batches(
+    request: pb.PlanBatchesRequest, context_length: int | None
+) -> pb.PlanBatchesResponse:
+    """`context_length` is that of the request's `shape`; None if there is no such version."""
+    options = read_options(request)
+    budget = budget_from(options, request.token_budget, request.shape, context_length)
+    lengths = np.asarray(request.sample_lengths, np.int32)
+    lengths = checked_lengths(lengths, budget.full, options.allow_oversize)
+    # No two samples over half the budget share a batch.
+    check_batches_can_fit(lengths[lengths > budget.full // 2], options.ranks)
+    return write_batches(plan_checked(lengths, budget, options))

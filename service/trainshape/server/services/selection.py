@@ -1,0 +1,76 @@
+"""`trainshape.v1.SelectionService`."""
+
+from collections.abc import Callable
+
+from trainshape.catalog.demand import DemandRecorder, list_demand
+from trainshape.catalog.explain import explain
+from trainshape.catalog.selector import Selector
+from trainshape.domain.callers import Role
+from trainshape.domain.jobs import SelectionRequest
+from trainshape.server.rpc.pipeline import Call
+from trainshape.server.rpc.policy import Confinement, rpc
+from trainshape.store.aio import AsyncDatabase, Lane
+from trainshape.store.database import Session
+from trainshape.store.reader import Reader
+from trainshape.v1 import selection_pb2 as pb
+from trainshape.wire.selection import read_selection, write_answer, write_demand, write_explanation
+
+
+class SelectionService:
+    def __init__(
+        self,
+        selector: Selector,
+        database: AsyncDatabase,
+        demand: DemandRecorder,
+        clock: Callable[[], int],
+    ) -> None:
+        self._selector = selector
+        self._database = database
+        self._demand = demand
+        self._clock = clock
+
+    @rpc(Role.READER, "account", parse=read_selection)
+    async def select_shape(self, request: SelectionRequest, call: Call) -> pb.SelectShapeResponse:
+        job, max_alternatives, max_staleness = request
+        (answer,) = await self._selector.select([job], call.request_id, max_staleness)
+        return write_answer(answer, max_alternatives, call.request_id)
+
+    @rpc(Role.READER, "requests.account")
+    async def batch_select_shapes(
+        self, request: pb.BatchSelectShapesRequest, call: Call
+    ) -> pb.BatchSelectShapesResponse:
+        selections = [read_selection(each) for each in request.requests]
+        # One revision answers them all, so the strictest bound holds.
+        max_staleness = min((each.max_staleness for each in selections), default=0)
+        jobs = [each.job for each in selections]
+        answers = await self._selector.select(jobs, call.request_id, max_staleness)
+        return pb.BatchSelectShapesResponse(
+            responses=[
+                write_answer(answer, each.max_alternatives, call.request_id)
+                for each, answer in zip(selections, answers, strict=True)
+            ]
+        )
+
+    @rpc(Role.OPERATOR, Confinement.DENIED)
+    async def explain_selection(
+        self, request: pb.ExplainSelectionRequest, call: Call
+    ) -> pb.ExplainSelectionResponse:
+        job, max_alternatives, _ = read_selection(request.request)
+        revision = request.revision if request.HasField("revision") else None
+
+        def work(session: Session) -> pb.ExplainSelectionResponse:
+            explanation = explain(session, job, revision)
+            return write_explanation(explanation, max_alternatives, call.request_id)
+
+        return await self._database.run(Lane.REPORT, work)
+
+    @rpc(Role.OPERATOR, Confinement.DENIED)
+    async def list_demand(self, request: pb.ListDemandRequest, call: Call) -> pb.ListDemandResponse:
+        def work(session: Session) -> pb.ListDemandResponse:
+            page = list_demand(Reader(session), request, self._clock(), request.unmet_only)
+            return pb.ListDemandResponse(
+                demand=[write_demand(*item) for item in page.items], next_page_token=page.next_token
+            )
+
+        await self._demand.catch_up()
+        return await self._database.run(Lane.REPORT, work)

@@ -1,0 +1,122 @@
+# Written by `make generate`. Edit `proto/`, not this file.
+"""Every message and enum of the API, in one place."""
+
+from trainshape.v1.batching_pb2 import PlanBatchesRequest
+from trainshape.v1.batching_pb2 import Batch
+from trainshape.v1.batching_pb2 import PlanBatchesResponse
+from trainshape.v1.catalog_pb2 import Impact
+from trainshape.v1.catalog_pb2 import Change
+from trainshape.v1.catalog_pb2 import Event
+from trainshape.v1.catalog_pb2 import CreateVersionRequest
+from trainshape.v1.catalog_pb2 import CreateVersionResponse
+from trainshape.v1.catalog_pb2 import ValidateVersionRequest
+from trainshape.v1.catalog_pb2 import ValidateVersionResponse
+from trainshape.v1.catalog_pb2 import RevokeVersionsRequest
+from trainshape.v1.catalog_pb2 import RevokeVersionsResponse
+from trainshape.v1.catalog_pb2 import ApplyCatalogRequest
+from trainshape.v1.catalog_pb2 import ApplyCatalogResponse
+from trainshape.v1.catalog_pb2 import ExportCatalogRequest
+from trainshape.v1.catalog_pb2 import ExportCatalogResponse
+from trainshape.v1.catalog_pb2 import GetVersionRequest
+from trainshape.v1.catalog_pb2 import ListVersionsRequest
+from trainshape.v1.catalog_pb2 import ListVersionsResponse
+from trainshape.v1.catalog_pb2 import ListAcceleratorsRequest
+from trainshape.v1.catalog_pb2 import ListAcceleratorsResponse
+from trainshape.v1.catalog_pb2 import ListModelsRequest
+from trainshape.v1.catalog_pb2 import ListModelsResponse
+from trainshape.v1.catalog_pb2 import GetCoverageRequest
+from trainshape.v1.catalog_pb2 import GetCoverageResponse
+from trainshape.v1.catalog_pb2 import ListEventsRequest
+from trainshape.v1.catalog_pb2 import ListEventsResponse
+from trainshape.v1.catalog_pb2 import WatchCatalogRequest
+from trainshape.v1.catalog_pb2 import WatchCatalogResponse
+from trainshape.v1.catalog_pb2 import Action
+from trainshape.v1.launch_pb2 import PlanLaunchRequest
+from trainshape.v1.launch_pb2 import PlanLaunchResponse
+from trainshape.v1.mesh_pb2 import AxisRank
+from trainshape.v1.mesh_pb2 import Rank
+from trainshape.v1.resources_pb2 import ShardingScheme
+from trainshape.v1.resources_pb2 import Snapshot
+from trainshape.v1.resources_pb2 import Evidence
+from trainshape.v1.resources_pb2 import TrainingShapeVersion
+from trainshape.v1.resources_pb2 import Accelerator
+from trainshape.v1.resources_pb2 import Model
+from trainshape.v1.resources_pb2 import CatalogShape
+from trainshape.v1.resources_pb2 import Catalog
+from trainshape.v1.resources_pb2 import TrainerMode
+from trainshape.v1.selection_pb2 import SelectShapeRequest
+from trainshape.v1.selection_pb2 import SelectShapeResponse
+from trainshape.v1.selection_pb2 import BatchSelectShapesRequest
+from trainshape.v1.selection_pb2 import BatchSelectShapesResponse
+from trainshape.v1.selection_pb2 import ExplainSelectionRequest
+from trainshape.v1.selection_pb2 import ExplainSelectionResponse
+from trainshape.v1.selection_pb2 import ListDemandRequest
+from trainshape.v1.selection_pb2 import Demand
+from trainshape.v1.selection_pb2 import ListDemandResponse
+from trainshape.v1.slots_pb2 import ResolveSlotsRequest
+from trainshape.v1.slots_pb2 import ResolveSlotsResponse
+from trainshape.v1.unshard_pb2 import PlanUnshardRequest
+from trainshape.v1.unshard_pb2 import FusedParts
+from trainshape.v1.unshard_pb2 import PlanUnshardResponse
+from trainshape.v1.unshard_pb2 import UnshardStep
+
+__all__ = [
+    "Accelerator",
+    "Action",
+    "ApplyCatalogRequest",
+    "ApplyCatalogResponse",
+    "AxisRank",
+    "Batch",
+    "BatchSelectShapesRequest",
+    "BatchSelectShapesResponse",
+    "Catalog",
+    "CatalogShape",
+    "Change",
+    "CreateVersionRequest",
+    "CreateVersionResponse",
+    "Demand",
+    "Event",
+    "Evidence",
+    "ExplainSelectionRequest",
+    "ExplainSelectionResponse",
+    "ExportCatalogRequest",
+    "ExportCatalogResponse",
+    "FusedParts",
+    "GetCoverageRequest",
+    "GetCoverageResponse",
+    "GetVersionRequest",
+    "Impact",
+    "ListAcceleratorsRequest",
+    "ListAcceleratorsResponse",
+    "ListDemandRequest",
+    "ListDemandResponse",
+    "ListEventsRequest",
+    "ListEventsResponse",
+    "ListModelsRequest",
+    "ListModelsResponse",
+    "ListVersionsRequest",
+    "ListVersionsResponse",
+    "Model",
+    "PlanBatchesRequest",
+    "PlanBatchesResponse",
+    "PlanLaunchRequest",
+    "PlanLaunchResponse",
+    "PlanUnshardRequest",
+    "PlanUnshardResponse",
+    "Rank",
+    "ResolveSlotsRequest",
+    "ResolveSlotsResponse",
+    "RevokeVersionsRequest",
+    "RevokeVersionsResponse",
+    "SelectShapeRequest",
+    "SelectShapeResponse",
+    "ShardingScheme",
+    "Snapshot",
+    "TrainerMode",
+    "TrainingShapeVersion",
+    "UnshardStep",
+    "ValidateVersionRequest",
+    "ValidateVersionResponse",
+    "WatchCatalogRequest",
+    "WatchCatalogResponse",
+]

@@ -1,0 +1,1105 @@
+# Written by `make generate`. Edit `proto/`, not this file.
+"""The signature and docstring of each RPC's method. `client/rpcs.py` adds the body."""
+
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+from google.protobuf.duration_pb2 import Duration
+
+from trainshape.v1.messages import *
+
+
+class Methods:
+    def select_shape(
+        self,
+        message: SelectShapeRequest | None = None,
+        /,
+        *,
+        base_model: str | None = None,
+        trainer_role: int | str | None = None,
+        lora_rank: int | None = None,
+        max_seq_len: int | None = None,
+        accelerator_type: str | None = None,
+        alternative_accelerator_types: Iterable[str] | None = None,
+        excluded_accelerator_types: Iterable[str] | None = None,
+        max_node_count: int | None = None,
+        max_accelerator_count: int | None = None,
+        base_model_weight_precision: str | None = None,
+        deployment_shape: str | None = None,
+        run_evidence_only: bool | None = None,
+        account: str | None = None,
+        public_only: bool | None = None,
+        shape_account: str | None = None,
+        training_shape: str | None = None,
+        allow_compatible: bool | None = None,
+        model: Model | Mapping[str, Any] | None = None,
+        ranking: int | str | None = None,
+        max_alternatives: int | None = None,
+        max_staleness: Duration | timedelta | Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> SelectShapeResponse:
+        """Returns the best shape for a job, or NOT_FOUND "No training configuration available".
+
+        Args:
+            message: The whole request, in place of its fields.
+            base_model: The model to train, compared exactly. Required.
+            trainer_role: Without LoRA, a policy needs a `POLICY_TRAINER` shape and a reference a
+                `FORWARD_ONLY` one.
+            lora_rank: Above 0, the job needs a `LORA_TRAINER` shape, whatever its role.
+            max_seq_len: The shape must support at least this context length, in tokens.
+            accelerator_type: The accelerator to use, in any known spelling.
+            alternative_accelerator_types: Other accelerators that will do, in order of preference;
+                at most 100.
+            excluded_accelerator_types: Accelerators to avoid; at most 100.
+            max_node_count: The shape may need at most this many nodes.
+            max_accelerator_count: The shape may need at most this many accelerators on each node.
+            base_model_weight_precision: The shape must state this precision; case is ignored.
+            deployment_shape: The shape must name this deployment shape: that version if one is
+                given, else any.
+            run_evidence_only: Take only shapes with `RUN` evidence.
+            account: The account that the job belongs to. Without one, only public shapes are taken.
+            public_only: Take only public shapes.
+            shape_account: Take only shapes that belong to this account.
+            training_shape: A pin: a validated version, or a shape for its latest one. Every other
+                constraint still holds.
+            allow_compatible: Also take shapes of models of the same type that are 1 to 1.5 times as
+                large.
+            model: Facts about `base_model`. If the catalog holds the model, its facts decide which
+                models match. Either way, a `DERIVED` match that contradicts these is refused.
+            ranking: The order of shapes that are otherwise as good.
+            max_alternatives: How many runners-up to return; at most 10.
+            max_staleness: Accept a catalog that the replica confirmed within this time, even if the
+                database is down.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def batch_select_shapes(
+        self,
+        message: BatchSelectShapesRequest | None = None,
+        /,
+        *,
+        requests: Iterable[SelectShapeRequest | Mapping[str, Any]] | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> BatchSelectShapesResponse:
+        """Selects for several jobs at one revision. One miss fails the call.
+
+        Args:
+            message: The whole request, in place of its fields.
+            requests: At most 100.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def explain_selection(
+        self,
+        message: ExplainSelectionRequest | None = None,
+        /,
+        *,
+        request: SelectShapeRequest | Mapping[str, Any] | None = None,
+        revision: int | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> ExplainSelectionResponse:
+        """Shows what each version fails for a request, and what would succeed instead.
+
+        Args:
+            message: The whole request, in place of its fields.
+            request: The job.
+            revision: Ask what the catalog answered at this revision. Unset means now.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def list_demand(
+        self,
+        message: ListDemandRequest | None = None,
+        /,
+        *,
+        unmet_only: bool | None = None,
+        page_size: int | None = None,
+        page_token: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> Iterator[Demand]:
+        """Lists the distinct requests of the last 30 days, most frequent first. Yields the items of
+        every page.
+
+        Args:
+            message: The whole request, in place of its fields.
+            unmet_only: List only requests that today's catalog can't meet.
+            page_size: 200 by default; at most 1,000.
+            page_token: The `next_page_token` of the page before.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def create_version(
+        self,
+        message: CreateVersionRequest | None = None,
+        /,
+        *,
+        parent: str | None = None,
+        snapshot: Snapshot | Mapping[str, Any] | None = None,
+        expected_revision: int | None = None,
+        dry_run: bool | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> CreateVersionResponse:
+        """Adds a draft to a shape, or returns the version that has this snapshot already.
+
+        Args:
+            message: The whole request, in place of its fields.
+            parent: The shape: `accounts/{account}/trainingShapes/{shape}`. A new one is private.
+            snapshot: The configuration.
+            expected_revision: Refuse with ABORTED unless the catalog is at this revision.
+            dry_run: Say what would happen, and change nothing.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def validate_version(
+        self,
+        message: ValidateVersionRequest | None = None,
+        /,
+        *,
+        name: str | None = None,
+        evidence: Evidence | Mapping[str, Any] | None = None,
+        reinstate: bool | None = None,
+        expected_revision: int | None = None,
+        dry_run: bool | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> ValidateVersionResponse:
+        """Makes a version its shape's latest validated one. On an older version, this is the
+        rollback.
+
+        Args:
+            message: The whole request, in place of its fields.
+            name: The version.
+            evidence: Needs a `kind` and a `uri`.
+            reinstate: Allow a revoked version to come back.
+            expected_revision: Refuse with ABORTED unless the catalog is at this revision.
+            dry_run: Say what would happen, and change nothing.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def revoke_versions(
+        self,
+        message: RevokeVersionsRequest | None = None,
+        /,
+        *,
+        names: Iterable[str] | None = None,
+        filter: str | None = None,
+        reason: str | None = None,
+        expected_revision: int | None = None,
+        dry_run: bool | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> RevokeVersionsResponse:
+        """Withdraws versions. Where a shape loses its latest, the one validated before comes back.
+
+        Args:
+            message: The whole request, in place of its fields.
+            names: The versions. If one does not exist, none is revoked.
+            filter: Instead of `names`: every version that matches, as in ListVersions.
+            reason: Why; kept with each version.
+            expected_revision: Refuse with ABORTED unless the catalog is at this revision.
+            dry_run: Say what would happen, and change nothing.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def apply_catalog(
+        self,
+        message: ApplyCatalogRequest | None = None,
+        /,
+        *,
+        catalog: Catalog | Mapping[str, Any] | None = None,
+        prune: bool | None = None,
+        expected_revision: int | None = None,
+        dry_run: bool | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> ApplyCatalogResponse:
+        """Makes the catalog agree with a file, all or nothing. Applying it twice changes nothing.
+
+        Args:
+            message: The whole request, in place of its fields.
+            catalog: The catalog.
+            prune: Revoke the shapes that it leaves out, in the accounts that it names.
+            expected_revision: Refuse with ABORTED unless the catalog is at this revision.
+            dry_run: Say what would happen, and change nothing.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def export_catalog(
+        self,
+        message: ExportCatalogRequest | None = None,
+        /,
+        *,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> ExportCatalogResponse:
+        """Returns each shape's latest validated version, else its newest draft, ready to apply.
+
+        Args:
+            message: The whole request, in place of its fields.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def get_version(
+        self,
+        message: GetVersionRequest | None = None,
+        /,
+        *,
+        name: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> TrainingShapeVersion:
+        """Returns one version.
+
+        Args:
+            message: The whole request, in place of its fields.
+            name: A version's name. `…/versions/latest` is the shape's latest validated one.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def list_versions(
+        self,
+        message: ListVersionsRequest | None = None,
+        /,
+        *,
+        parent: str | None = None,
+        filter: str | None = None,
+        order_by: str | None = None,
+        page_size: int | None = None,
+        page_token: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> Iterator[TrainingShapeVersion]:
+        """Lists versions. Under concurrent writes none comes twice, and none that matched
+        throughout is skipped. Yields the items of every page.
+
+        Args:
+            message: The whole request, in place of its fields.
+            parent: `accounts/{account}/trainingShapes/{shape}`, with `-` for any. Empty means all.
+            filter: Such as `snapshot.accelerator_type="B200" AND latest_validated=true`.
+            order_by: `name` (the default) or `create_time`, optionally followed by `desc`.
+            page_size: 200 by default; at most 1,000.
+            page_token: The `next_page_token` of the page before, for the same query.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def list_accelerators(
+        self,
+        message: ListAcceleratorsRequest | None = None,
+        /,
+        *,
+        page_size: int | None = None,
+        page_token: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> Iterator[Accelerator]:
+        """Lists accelerators, by type. Yields the items of every page.
+
+        Args:
+            message: The whole request, in place of its fields.
+            page_size: 200 by default; at most 1,000.
+            page_token: The `next_page_token` of the page before.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def list_models(
+        self,
+        message: ListModelsRequest | None = None,
+        /,
+        *,
+        page_size: int | None = None,
+        page_token: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> Iterator[Model]:
+        """Lists models, by name. Yields the items of every page.
+
+        Args:
+            message: The whole request, in place of its fields.
+            page_size: 200 by default; at most 1,000.
+            page_token: The `next_page_token` of the page before.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def get_coverage(
+        self,
+        message: GetCoverageRequest | None = None,
+        /,
+        *,
+        account: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> GetCoverageResponse:
+        """Returns the longest validated context for each model, accelerator and mode.
+
+        Args:
+            message: The whole request, in place of its fields.
+            account: Count this account's shapes beside the public ones, as a selection would.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def list_events(
+        self,
+        message: ListEventsRequest | None = None,
+        /,
+        *,
+        after_revision: int | None = None,
+        page_size: int | None = None,
+        page_token: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> Iterator[Event]:
+        """Lists what changed, oldest first. Yields the items of every page.
+
+        Args:
+            message: The whole request, in place of its fields.
+            after_revision: List the events of later revisions; 0 for all.
+            page_size: 200 by default; at most 1,000.
+            page_token: The `next_page_token` of the page before, for the same query.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def watch_catalog(
+        self,
+        message: WatchCatalogRequest | None = None,
+        /,
+        *,
+        after_revision: int | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> Iterator[WatchCatalogResponse]:
+        """Streams one message a revision: in order, with no gap and no repeat.
+
+        Args:
+            message: The whole request, in place of its fields.
+            after_revision: The last revision that the caller has seen; 0 replays the catalog from
+                its start.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def resolve_slots(
+        self,
+        message: ResolveSlotsRequest | None = None,
+        /,
+        *,
+        hostfile: str | None = None,
+        pool: Iterable[ResolveSlotsRequest.Host | Mapping[str, Any]] | None = None,
+        include: str | None = None,
+        exclude: str | None = None,
+        visible_devices: str | None = None,
+        num_nodes: int | None = None,
+        num_gpus: int | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> ResolveSlotsResponse:
+        """Applies a job's filters to a pool of hosts, and refuses any host or slot that is not in
+        it.
+
+        Args:
+            message: The whole request, in place of its fields.
+            hostfile: The text of a hostfile: lines such as `gpu[01-04] slots=8` or `gpu05:8`.
+            pool: The pool as a list; at most 65,536 hosts and 1,048,576 slots.
+            include: Use only these: `HOST[:SLOTS]` terms joined by `@`, such as
+                `gpu[01-02]@gpu03:0,2-5`.
+            exclude: Use all but these, written as `include` is.
+            visible_devices: A `CUDA_VISIBLE_DEVICES` mask of indices, for a pool of one host. Set
+                but empty is refused.
+            num_nodes: Keep this many of the hosts that the filter leaves, from the first. 0 keeps
+                all.
+            num_gpus: Keep this many of each kept host's slots, from the first. 0 keeps all.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def plan_launch(
+        self,
+        message: PlanLaunchRequest | None = None,
+        /,
+        *,
+        job: SelectShapeRequest | Mapping[str, Any] | None = None,
+        slots: ResolveSlotsRequest | Mapping[str, Any] | None = None,
+        launcher: int | str | None = None,
+        command: Iterable[str] | None = None,
+        master_port: int | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> PlanLaunchResponse:
+        """Selects a shape that fits the slots, and returns its rank layout and each node's command.
+
+        Args:
+            message: The whole request, in place of its fields.
+            job: The job. Its `accelerator_type` states what the hosts have, so it is required, must
+                be NVIDIA's or AMD's, and takes no alternatives.
+            slots: The hosts. Only shapes that fit them are considered.
+            launcher: The launcher to write commands for.
+            command: A Python script and its arguments: 1 to 10,000 items of at most 1,024
+                characters, without NUL, CR or LF. The launcher starts Python, so don't put `python`
+                first.
+            master_port: The port on which node 0 waits for the others. 0 means 29500.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def plan_unshard(
+        self,
+        message: PlanUnshardRequest | None = None,
+        /,
+        *,
+        dims: str | None = None,
+        ranks: Iterable[Rank | Mapping[str, Any]] | None = None,
+        sequence_lengths: Iterable[int] | None = None,
+        fused_parts: Mapping[str, FusedParts | Mapping[str, Any]] | None = None,
+        true_sizes: Mapping[str, int] | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> PlanUnshardResponse:
+        """Returns the steps that rebuild a tensor from its shards.
+
+        Args:
+            message: The whole request, in place of its fields.
+            dims: The tensor's dims and the mesh axes that cut, sum or copy it, such as `b[dp]
+                s[cp:zigzag] h # tp:replicated`. At most 32 dims and 1,024 characters.
+            ranks: The ranks that hold a shard, at most 131,072. A plan names them by position in
+                this list, so `rank` must be that position in every entry (as PlanLaunch returns
+                them) or unset in every entry; any other list is refused with `MISPLACED_RANK`. An
+                axis that an entry leaves out has size 1 there.
+            sequence_lengths: For packed sequences, each one's full length with its padding; at most
+                1,048,576. Zigzag cuts and cuts by the axis `cp` then divide each sequence, rather
+                than the whole dim.
+            fused_parts: The dims that hold several parts end to end, such as Q, K and V, by dim
+                name. Each shard has a slice of every part.
+            true_sizes: The dims that were padded at the end: the size without padding, by dim name.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def plan_batches(
+        self,
+        message: PlanBatchesRequest | None = None,
+        /,
+        *,
+        sample_lengths: Iterable[int] | None = None,
+        token_budget: int | None = None,
+        shape: str | None = None,
+        strategy: int | str | None = None,
+        data_parallel_size: int | None = None,
+        warmup_steps: int | None = None,
+        warmup_initial_tokens: int | None = None,
+        buffer_size: int | None = None,
+        seed: int | None = None,
+        allow_oversize: bool | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> PlanBatchesResponse:
+        """Groups samples into micro-batches under a token budget, equally many for every rank.
+
+        Args:
+            message: The whole request, in place of its fields.
+            sample_lengths: The tokens in each sample, at least 1; at most 5,000,000 samples.
+                Batches name them by index.
+            token_budget: The tokens that a batch may hold.
+            shape: The name of a validated version, whose context length is then the budget.
+            strategy: How to group the samples.
+            data_parallel_size: The ranks that each take one batch a step, at most 131,072; 0 means
+                1.
+            warmup_steps: The steps over which the budget rises linearly from
+                `warmup_initial_tokens`; 0 means none.
+            warmup_initial_tokens: The budget of step 0 in a warm-up; 0 means 200, or the full
+                budget if that is less.
+            buffer_size: The samples that the queue gathers before it gives a batch; 0 means 500.
+                `BEST_FIT` uses the queue for its warm-up steps.
+            seed: Fixes the order of `BEST_FIT`'s batches, on every machine. Not negative.
+            allow_oversize: Gives a sample beyond the budget a batch of its own, in place of an
+                error. Not with `shape`.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+
+class AsyncMethods:
+    async def select_shape(
+        self,
+        message: SelectShapeRequest | None = None,
+        /,
+        *,
+        base_model: str | None = None,
+        trainer_role: int | str | None = None,
+        lora_rank: int | None = None,
+        max_seq_len: int | None = None,
+        accelerator_type: str | None = None,
+        alternative_accelerator_types: Iterable[str] | None = None,
+        excluded_accelerator_types: Iterable[str] | None = None,
+        max_node_count: int | None = None,
+        max_accelerator_count: int | None = None,
+        base_model_weight_precision: str | None = None,
+        deployment_shape: str | None = None,
+        run_evidence_only: bool | None = None,
+        account: str | None = None,
+        public_only: bool | None = None,
+        shape_account: str | None = None,
+        training_shape: str | None = None,
+        allow_compatible: bool | None = None,
+        model: Model | Mapping[str, Any] | None = None,
+        ranking: int | str | None = None,
+        max_alternatives: int | None = None,
+        max_staleness: Duration | timedelta | Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> SelectShapeResponse:
+        """Returns the best shape for a job, or NOT_FOUND "No training configuration available".
+
+        Args:
+            message: The whole request, in place of its fields.
+            base_model: The model to train, compared exactly. Required.
+            trainer_role: Without LoRA, a policy needs a `POLICY_TRAINER` shape and a reference a
+                `FORWARD_ONLY` one.
+            lora_rank: Above 0, the job needs a `LORA_TRAINER` shape, whatever its role.
+            max_seq_len: The shape must support at least this context length, in tokens.
+            accelerator_type: The accelerator to use, in any known spelling.
+            alternative_accelerator_types: Other accelerators that will do, in order of preference;
+                at most 100.
+            excluded_accelerator_types: Accelerators to avoid; at most 100.
+            max_node_count: The shape may need at most this many nodes.
+            max_accelerator_count: The shape may need at most this many accelerators on each node.
+            base_model_weight_precision: The shape must state this precision; case is ignored.
+            deployment_shape: The shape must name this deployment shape: that version if one is
+                given, else any.
+            run_evidence_only: Take only shapes with `RUN` evidence.
+            account: The account that the job belongs to. Without one, only public shapes are taken.
+            public_only: Take only public shapes.
+            shape_account: Take only shapes that belong to this account.
+            training_shape: A pin: a validated version, or a shape for its latest one. Every other
+                constraint still holds.
+            allow_compatible: Also take shapes of models of the same type that are 1 to 1.5 times as
+                large.
+            model: Facts about `base_model`. If the catalog holds the model, its facts decide which
+                models match. Either way, a `DERIVED` match that contradicts these is refused.
+            ranking: The order of shapes that are otherwise as good.
+            max_alternatives: How many runners-up to return; at most 10.
+            max_staleness: Accept a catalog that the replica confirmed within this time, even if the
+                database is down.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def batch_select_shapes(
+        self,
+        message: BatchSelectShapesRequest | None = None,
+        /,
+        *,
+        requests: Iterable[SelectShapeRequest | Mapping[str, Any]] | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> BatchSelectShapesResponse:
+        """Selects for several jobs at one revision. One miss fails the call.
+
+        Args:
+            message: The whole request, in place of its fields.
+            requests: At most 100.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def explain_selection(
+        self,
+        message: ExplainSelectionRequest | None = None,
+        /,
+        *,
+        request: SelectShapeRequest | Mapping[str, Any] | None = None,
+        revision: int | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> ExplainSelectionResponse:
+        """Shows what each version fails for a request, and what would succeed instead.
+
+        Args:
+            message: The whole request, in place of its fields.
+            request: The job.
+            revision: Ask what the catalog answered at this revision. Unset means now.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def list_demand(
+        self,
+        message: ListDemandRequest | None = None,
+        /,
+        *,
+        unmet_only: bool | None = None,
+        page_size: int | None = None,
+        page_token: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> AsyncIterator[Demand]:
+        """Lists the distinct requests of the last 30 days, most frequent first. Yields the items of
+        every page.
+
+        Args:
+            message: The whole request, in place of its fields.
+            unmet_only: List only requests that today's catalog can't meet.
+            page_size: 200 by default; at most 1,000.
+            page_token: The `next_page_token` of the page before.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def create_version(
+        self,
+        message: CreateVersionRequest | None = None,
+        /,
+        *,
+        parent: str | None = None,
+        snapshot: Snapshot | Mapping[str, Any] | None = None,
+        expected_revision: int | None = None,
+        dry_run: bool | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> CreateVersionResponse:
+        """Adds a draft to a shape, or returns the version that has this snapshot already.
+
+        Args:
+            message: The whole request, in place of its fields.
+            parent: The shape: `accounts/{account}/trainingShapes/{shape}`. A new one is private.
+            snapshot: The configuration.
+            expected_revision: Refuse with ABORTED unless the catalog is at this revision.
+            dry_run: Say what would happen, and change nothing.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def validate_version(
+        self,
+        message: ValidateVersionRequest | None = None,
+        /,
+        *,
+        name: str | None = None,
+        evidence: Evidence | Mapping[str, Any] | None = None,
+        reinstate: bool | None = None,
+        expected_revision: int | None = None,
+        dry_run: bool | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> ValidateVersionResponse:
+        """Makes a version its shape's latest validated one. On an older version, this is the
+        rollback.
+
+        Args:
+            message: The whole request, in place of its fields.
+            name: The version.
+            evidence: Needs a `kind` and a `uri`.
+            reinstate: Allow a revoked version to come back.
+            expected_revision: Refuse with ABORTED unless the catalog is at this revision.
+            dry_run: Say what would happen, and change nothing.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def revoke_versions(
+        self,
+        message: RevokeVersionsRequest | None = None,
+        /,
+        *,
+        names: Iterable[str] | None = None,
+        filter: str | None = None,
+        reason: str | None = None,
+        expected_revision: int | None = None,
+        dry_run: bool | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> RevokeVersionsResponse:
+        """Withdraws versions. Where a shape loses its latest, the one validated before comes back.
+
+        Args:
+            message: The whole request, in place of its fields.
+            names: The versions. If one does not exist, none is revoked.
+            filter: Instead of `names`: every version that matches, as in ListVersions.
+            reason: Why; kept with each version.
+            expected_revision: Refuse with ABORTED unless the catalog is at this revision.
+            dry_run: Say what would happen, and change nothing.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def apply_catalog(
+        self,
+        message: ApplyCatalogRequest | None = None,
+        /,
+        *,
+        catalog: Catalog | Mapping[str, Any] | None = None,
+        prune: bool | None = None,
+        expected_revision: int | None = None,
+        dry_run: bool | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> ApplyCatalogResponse:
+        """Makes the catalog agree with a file, all or nothing. Applying it twice changes nothing.
+
+        Args:
+            message: The whole request, in place of its fields.
+            catalog: The catalog.
+            prune: Revoke the shapes that it leaves out, in the accounts that it names.
+            expected_revision: Refuse with ABORTED unless the catalog is at this revision.
+            dry_run: Say what would happen, and change nothing.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def export_catalog(
+        self,
+        message: ExportCatalogRequest | None = None,
+        /,
+        *,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> ExportCatalogResponse:
+        """Returns each shape's latest validated version, else its newest draft, ready to apply.
+
+        Args:
+            message: The whole request, in place of its fields.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def get_version(
+        self,
+        message: GetVersionRequest | None = None,
+        /,
+        *,
+        name: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> TrainingShapeVersion:
+        """Returns one version.
+
+        Args:
+            message: The whole request, in place of its fields.
+            name: A version's name. `…/versions/latest` is the shape's latest validated one.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def list_versions(
+        self,
+        message: ListVersionsRequest | None = None,
+        /,
+        *,
+        parent: str | None = None,
+        filter: str | None = None,
+        order_by: str | None = None,
+        page_size: int | None = None,
+        page_token: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> AsyncIterator[TrainingShapeVersion]:
+        """Lists versions. Under concurrent writes none comes twice, and none that matched
+        throughout is skipped. Yields the items of every page.
+
+        Args:
+            message: The whole request, in place of its fields.
+            parent: `accounts/{account}/trainingShapes/{shape}`, with `-` for any. Empty means all.
+            filter: Such as `snapshot.accelerator_type="B200" AND latest_validated=true`.
+            order_by: `name` (the default) or `create_time`, optionally followed by `desc`.
+            page_size: 200 by default; at most 1,000.
+            page_token: The `next_page_token` of the page before, for the same query.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def list_accelerators(
+        self,
+        message: ListAcceleratorsRequest | None = None,
+        /,
+        *,
+        page_size: int | None = None,
+        page_token: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> AsyncIterator[Accelerator]:
+        """Lists accelerators, by type. Yields the items of every page.
+
+        Args:
+            message: The whole request, in place of its fields.
+            page_size: 200 by default; at most 1,000.
+            page_token: The `next_page_token` of the page before.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def list_models(
+        self,
+        message: ListModelsRequest | None = None,
+        /,
+        *,
+        page_size: int | None = None,
+        page_token: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> AsyncIterator[Model]:
+        """Lists models, by name. Yields the items of every page.
+
+        Args:
+            message: The whole request, in place of its fields.
+            page_size: 200 by default; at most 1,000.
+            page_token: The `next_page_token` of the page before.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def get_coverage(
+        self,
+        message: GetCoverageRequest | None = None,
+        /,
+        *,
+        account: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> GetCoverageResponse:
+        """Returns the longest validated context for each model, accelerator and mode.
+
+        Args:
+            message: The whole request, in place of its fields.
+            account: Count this account's shapes beside the public ones, as a selection would.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def list_events(
+        self,
+        message: ListEventsRequest | None = None,
+        /,
+        *,
+        after_revision: int | None = None,
+        page_size: int | None = None,
+        page_token: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> AsyncIterator[Event]:
+        """Lists what changed, oldest first. Yields the items of every page.
+
+        Args:
+            message: The whole request, in place of its fields.
+            after_revision: List the events of later revisions; 0 for all.
+            page_size: 200 by default; at most 1,000.
+            page_token: The `next_page_token` of the page before, for the same query.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def watch_catalog(
+        self,
+        message: WatchCatalogRequest | None = None,
+        /,
+        *,
+        after_revision: int | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> AsyncIterator[WatchCatalogResponse]:
+        """Streams one message a revision: in order, with no gap and no repeat.
+
+        Args:
+            message: The whole request, in place of its fields.
+            after_revision: The last revision that the caller has seen; 0 replays the catalog from
+                its start.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def resolve_slots(
+        self,
+        message: ResolveSlotsRequest | None = None,
+        /,
+        *,
+        hostfile: str | None = None,
+        pool: Iterable[ResolveSlotsRequest.Host | Mapping[str, Any]] | None = None,
+        include: str | None = None,
+        exclude: str | None = None,
+        visible_devices: str | None = None,
+        num_nodes: int | None = None,
+        num_gpus: int | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> ResolveSlotsResponse:
+        """Applies a job's filters to a pool of hosts, and refuses any host or slot that is not in
+        it.
+
+        Args:
+            message: The whole request, in place of its fields.
+            hostfile: The text of a hostfile: lines such as `gpu[01-04] slots=8` or `gpu05:8`.
+            pool: The pool as a list; at most 65,536 hosts and 1,048,576 slots.
+            include: Use only these: `HOST[:SLOTS]` terms joined by `@`, such as
+                `gpu[01-02]@gpu03:0,2-5`.
+            exclude: Use all but these, written as `include` is.
+            visible_devices: A `CUDA_VISIBLE_DEVICES` mask of indices, for a pool of one host. Set
+                but empty is refused.
+            num_nodes: Keep this many of the hosts that the filter leaves, from the first. 0 keeps
+                all.
+            num_gpus: Keep this many of each kept host's slots, from the first. 0 keeps all.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def plan_launch(
+        self,
+        message: PlanLaunchRequest | None = None,
+        /,
+        *,
+        job: SelectShapeRequest | Mapping[str, Any] | None = None,
+        slots: ResolveSlotsRequest | Mapping[str, Any] | None = None,
+        launcher: int | str | None = None,
+        command: Iterable[str] | None = None,
+        master_port: int | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> PlanLaunchResponse:
+        """Selects a shape that fits the slots, and returns its rank layout and each node's command.
+
+        Args:
+            message: The whole request, in place of its fields.
+            job: The job. Its `accelerator_type` states what the hosts have, so it is required, must
+                be NVIDIA's or AMD's, and takes no alternatives.
+            slots: The hosts. Only shapes that fit them are considered.
+            launcher: The launcher to write commands for.
+            command: A Python script and its arguments: 1 to 10,000 items of at most 1,024
+                characters, without NUL, CR or LF. The launcher starts Python, so don't put `python`
+                first.
+            master_port: The port on which node 0 waits for the others. 0 means 29500.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def plan_unshard(
+        self,
+        message: PlanUnshardRequest | None = None,
+        /,
+        *,
+        dims: str | None = None,
+        ranks: Iterable[Rank | Mapping[str, Any]] | None = None,
+        sequence_lengths: Iterable[int] | None = None,
+        fused_parts: Mapping[str, FusedParts | Mapping[str, Any]] | None = None,
+        true_sizes: Mapping[str, int] | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> PlanUnshardResponse:
+        """Returns the steps that rebuild a tensor from its shards.
+
+        Args:
+            message: The whole request, in place of its fields.
+            dims: The tensor's dims and the mesh axes that cut, sum or copy it, such as `b[dp]
+                s[cp:zigzag] h # tp:replicated`. At most 32 dims and 1,024 characters.
+            ranks: The ranks that hold a shard, at most 131,072. A plan names them by position in
+                this list, so `rank` must be that position in every entry (as PlanLaunch returns
+                them) or unset in every entry; any other list is refused with `MISPLACED_RANK`. An
+                axis that an entry leaves out has size 1 there.
+            sequence_lengths: For packed sequences, each one's full length with its padding; at most
+                1,048,576. Zigzag cuts and cuts by the axis `cp` then divide each sequence, rather
+                than the whole dim.
+            fused_parts: The dims that hold several parts end to end, such as Q, K and V, by dim
+                name. Each shard has a slice of every part.
+            true_sizes: The dims that were padded at the end: the size without padding, by dim name.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def plan_batches(
+        self,
+        message: PlanBatchesRequest | None = None,
+        /,
+        *,
+        sample_lengths: Iterable[int] | None = None,
+        token_budget: int | None = None,
+        shape: str | None = None,
+        strategy: int | str | None = None,
+        data_parallel_size: int | None = None,
+        warmup_steps: int | None = None,
+        warmup_initial_tokens: int | None = None,
+        buffer_size: int | None = None,
+        seed: int | None = None,
+        allow_oversize: bool | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> PlanBatchesResponse:
+        """Groups samples into micro-batches under a token budget, equally many for every rank.
+
+        Args:
+            message: The whole request, in place of its fields.
+            sample_lengths: The tokens in each sample, at least 1; at most 5,000,000 samples.
+                Batches name them by index.
+            token_budget: The tokens that a batch may hold.
+            shape: The name of a validated version, whose context length is then the budget.
+            strategy: How to group the samples.
+            data_parallel_size: The ranks that each take one batch a step, at most 131,072; 0 means
+                1.
+            warmup_steps: The steps over which the budget rises linearly from
+                `warmup_initial_tokens`; 0 means none.
+            warmup_initial_tokens: The budget of step 0 in a warm-up; 0 means 200, or the full
+                budget if that is less.
+            buffer_size: The samples that the queue gathers before it gives a batch; 0 means 500.
+                `BEST_FIT` uses the queue for its warm-up steps.
+            seed: Fixes the order of `BEST_FIT`'s batches, on every machine. Not negative.
+            allow_oversize: Gives a sample beyond the budget a batch of its own, in place of an
+                error. Not with `shape`.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
