@@ -25,7 +25,7 @@ def orm(url: str):
 
     from trainshape.domain.versions import Version
     from trainshape.store import tables
-    from trainshape.store.database import read_jsonb_as_text
+    from trainshape.store.database import use_text_for_jsonb
     from trainshape.v1.selection_pb2 import SelectShapeRequest, SelectShapeResponse
     from trainshape.wire.resources import write_version
 
@@ -38,7 +38,7 @@ def orm(url: str):
     engine = sa.create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
 
     if url.startswith("postgresql"):
-        sa.event.listen(engine, "connect", read_jsonb_as_text)
+        sa.event.listen(engine, "connect", use_text_for_jsonb)
 
     def query(job):
         best = sa.select(Row).where(

@@ -13,7 +13,7 @@ from benchmarks.selection import LOADS
 from tests.support.servers import command_in
 
 _ARCHIVE = Path(__file__).parent.parent / "tests/releases/0001.tar.gz"
-_ROUNDS = 9
+_ROUNDS = 15
 
 
 def run() -> Section:
@@ -27,8 +27,8 @@ def run() -> Section:
         "Selection beside the first release",
         f"""
 The loads of [Selection](#selection), on today's server and on that of the first release, taken in
-turns for {_ROUNDS} rounds. Each cell is calls a second of the server's CPU time. A target is the median
-of the rounds' ratios, today's over the release's.
+turns for {_ROUNDS} rounds. Each cell is calls a second of the server's CPU time. A target is the
+median of the rounds' ratios, today's over the release's.
 """,
         ("load", "first release", "today"),
         rows,

@@ -1,7 +1,6 @@
 """Reading the catalog: get, list and export."""
 
 from itertools import groupby
-from typing import NamedTuple
 
 from trainshape.catalog.paging import Page, Pager, PageRequest
 from trainshape.domain import names
@@ -17,12 +16,6 @@ from trainshape.domain.versions import State, Version
 from trainshape.store.reader import Cell, Listing, Reader
 
 _LAST_POSITION = 2**31 - 1
-
-
-class VersionQuery(NamedTuple):
-    parent: str
-    filter: str
-    order_by: str
 
 
 def get_version(reader: Reader, name: str, caller: Caller) -> Version:
@@ -44,15 +37,15 @@ def context_length_of(reader: Reader, pin: str, caller: Caller) -> int | None:
 
 
 def list_versions(
-    reader: Reader, query: VersionQuery, page: PageRequest, caller: Caller
+    reader: Reader, parent: str, filter: str, order_by: str, page: PageRequest, caller: Caller
 ) -> Page[Version]:
     listing = Listing(
-        *names.parse_parent(query.parent),
-        parse_filter(query.filter, reader.accelerators()) if query.filter else None,
+        *names.parse_parent(parent),
+        parse_filter(filter, reader.accelerators()) if filter else None,
         caller.account,
-        *_parse_order(query.order_by),
+        *_parse_order(order_by),
     )
-    pager = Pager(page, "versions", *query)
+    pager = Pager(page, "versions", parent, filter, order_by)
     return pager.page(list(reader.versions(listing, pager.after, pager.size + 1)), listing.key_of)
 
 

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable
 from typing import TypeAlias
 
-from cachetools import FIFOCache, LRUCache
+from cachetools import LRUCache
 
 from trainshape.catalog.lookup import Lookup, related_filter
 from trainshape.catalog.sharing import SharedReads
 from trainshape.domain.changes import Head
-from trainshape.domain.jobs import Criteria, Job, canonical_job, criteria_of
+from trainshape.domain.jobs import Criteria, Job
 from trainshape.domain.versions import Version
 from trainshape.store import candidates
 from trainshape.store.aio import AsyncDatabase, Lane
@@ -21,7 +21,6 @@ _Key: TypeAlias = tuple[Callable[[int, Criteria], Query], Criteria]
 
 MAX_CACHED_ROWS = 40_000
 """About 80 MB."""
-_MAX_PREPARED_JOBS = 2048
 _LOOKUP_TIMEOUT_SECONDS = 10
 
 
@@ -38,7 +37,6 @@ class View:
         self._lookup: Lookup | None = None
         self._reading_lookup = SharedReads[None, Lookup]()
         self._cached = LRUCache[_Key, list[Version]](MAX_CACHED_ROWS, _cost_in_rows)
-        self._prepared = FIFOCache[Job, tuple[Criteria, _Key]](_MAX_PREPARED_JOBS)
         self._reading = SharedReads[_Key, list[Version]]()
 
     async def lookup(self) -> Lookup:
@@ -48,21 +46,16 @@ class View:
 
     async def fitting(self, job: Job) -> tuple[Criteria, list[Version]]:
         """The job as this revision reads it, and the rows of its filter."""
-        prepared = self._prepared.get(job)
-        if prepared is None:
-            lookup = await self.lookup()
-            reference = lookup.reference
-            criteria = criteria_of(canonical_job(job, reference.accelerators), reference)
-            key = (candidates.fitting_versions, lookup.shared_filter(criteria))
-            prepared = self._prepared[job] = criteria, key
-        return prepared[0], await self._versions(prepared[1])
+        criteria, shared = (self._lookup or await self.lookup()).prepare(job)
+        return criteria, await self._versions((candidates.fitting_versions, shared))
 
     async def related(self, criteria: Criteria) -> list[Version]:
         return await self._versions((candidates.related_versions, related_filter(criteria)))
 
     async def _versions(self, key: _Key) -> list[Version]:
-        versions = self._cached.get(key)
-        if versions is None:
+        try:
+            versions = self._cached[key]
+        except KeyError:
             self._metrics.cache_misses.inc()
             return await self._reading.get(key, self._read_versions)
         self._metrics.cache_hits.inc()
@@ -71,7 +64,7 @@ class View:
     async def _read_lookup(self, _key: None) -> Lookup:
         return await self._database.run(
             Lane.LOOKUP,
-            lambda session: Lookup.read(Reader(session, self.revision)),
+            lambda session: Lookup(Reader(session, self.revision)),
             _LOOKUP_TIMEOUT_SECONDS,
         )
 

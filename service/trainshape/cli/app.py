@@ -26,7 +26,6 @@ from trainshape.cli import (
 from trainshape.cli.options import expand_groups
 from trainshape.domain.errors import (
     InvalidArgument,
-    NoTrainingConfiguration,
     Reason,
     TrainshapeError,
     invalid_request,
@@ -133,6 +132,6 @@ def _as_text(error: TrainshapeError) -> str:
     lines += [f"  {each.field}: {each.description}" for each in error.violations[1:]]
     if error.request_id:
         lines.append(f"({error.reason}, request {error.request_id})")
-    if isinstance(error, NoTrainingConfiguration):
+    if error.reason == Reason.NO_TRAINING_CONFIGURATION:
         lines.append("`trainshape explain`, with the same job, shows an operator why.")
     return "error: " + "\n".join(map(plain, lines))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from trainshape.cli.options import JsonFlag
+from trainshape.cli.options import JsonFlag, flag
 from trainshape.display.output import print_columns, progress
 from trainshape.domain.errors import InvalidArgument, Reason
 from trainshape.v1.enums import Strategy
@@ -49,10 +49,7 @@ def batches(
         int, typer.Option(min=0, help="The samples that the queue chooses from.")
     ] = 500,
     seed: Annotated[int, typer.Option(min=0, help="Fixes the order of BEST_FIT's batches.")] = 0,
-    allow_oversize: Annotated[
-        bool,
-        typer.Option("--allow-oversize", help="Give a sample beyond the budget its own batch."),
-    ] = False,
+    allow_oversize: Annotated[bool, flag("Give a sample beyond the budget its own batch.")] = False,
     column: Annotated[
         str | None,
         typer.Option(help="The CSV column or JSON key, unless it is length, num_tokens or alike."),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from trainshape.cli.options import MAX_INT64, Connection, JsonFlag, number_option
+from trainshape.cli.options import MAX_INT64, Connection, JsonFlag, flag, number_option
 from trainshape.display import describe
 from trainshape.display.output import print_columns, print_json, progress
 from trainshape.domain import names
@@ -74,9 +74,7 @@ def events(
     after_revision: Annotated[
         int, number_option(maximum=MAX_INT64, help="Start past this revision.")
     ] = 0,
-    follow: Annotated[
-        bool, typer.Option("--follow", help="Keep printing; with --json, a revision a line.")
-    ] = False,
+    follow: Annotated[bool, flag("Keep printing; with --json, a revision a line.")] = False,
     limit: Limit = 0,
     as_json: JsonFlag = False,
 ) -> None:
@@ -97,9 +95,7 @@ def events(
 
 def demand(
     connection: Connection,
-    unmet_only: Annotated[
-        bool, typer.Option("--unmet-only", help="Only what today's catalog can't meet.")
-    ] = False,
+    unmet_only: Annotated[bool, flag("Only what today's catalog can't meet.")] = False,
     limit: Limit = 50,
     as_json: JsonFlag = False,
 ) -> None:

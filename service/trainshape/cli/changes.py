@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from trainshape.cli.files import CatalogPaths, CsvAccount, print_warnings
-from trainshape.cli.options import MAX_INT64, Connection, JsonFlag, number_option
+from trainshape.cli.options import MAX_INT64, Connection, JsonFlag, flag, number_option
 from trainshape.display.changes import print_changes, print_impact
 from trainshape.display.output import counted, print_json, progress
 from trainshape.domain.errors import FailedPrecondition, NotFound, Reason, plain
@@ -18,15 +18,10 @@ from trainshape.v1.resources_pb2 import Catalog, Evidence
 
 @dataclasses.dataclass(frozen=True)
 class Write:
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the change and whom it would hurt; make none.")
-    ] = False
-    fail_on_broken: Annotated[
-        bool,
-        typer.Option(
-            "--fail-on-broken", help="Exit 1, changing nothing, if a request would break."
-        ),
-    ] = False
+    dry_run: Annotated[bool, flag("Show the change and whom it would hurt; make none.")] = False
+    fail_on_broken: Annotated[bool, flag("Exit 1, changing nothing, if a request would break.")] = (
+        False
+    )
     expected_revision: Annotated[
         int | None,
         number_option(maximum=MAX_INT64, help="Refuse unless the catalog is at this revision."),
@@ -63,9 +58,7 @@ def apply(
     paths: CatalogPaths,
     write: Write,
     connection: Connection,
-    prune: Annotated[
-        bool, typer.Option("--prune", help="Revoke what the files leave out of their accounts.")
-    ] = False,
+    prune: Annotated[bool, flag("Revoke what the files leave out of their accounts.")] = False,
     account: CsvAccount = "starter",
 ) -> None:
     """Make the catalog agree with files, all or nothing.
@@ -111,9 +104,7 @@ def validate(
     ] = None,
     note: Annotated[str, typer.Option(help="Free text.")] = "",
     throughput: Annotated[float, typer.Option(help="Tokens a second on each accelerator.")] = 0,
-    reinstate: Annotated[
-        bool, typer.Option("--reinstate", help="Allow a revoked version to come back.")
-    ] = False,
+    reinstate: Annotated[bool, flag("Allow a revoked version to come back.")] = False,
 ) -> None:
     """Make a version its shape's latest validated one. On an older version, this rolls back.
 

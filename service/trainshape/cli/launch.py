@@ -12,8 +12,7 @@ from trainshape.display.output import counted, print_columns, print_json
 from trainshape.domain.errors import NotFound, Reason, plain, quote
 from trainshape.launch import Launcher
 from trainshape.launch.script import DEFAULT_PORT
-from trainshape.v1.launch_pb2 import PlanLaunchRequest, PlanLaunchResponse
-from trainshape.v1.selection_pb2 import SelectShapeResponse
+from trainshape.v1.messages import PlanLaunchRequest, PlanLaunchResponse, SelectShapeResponse
 
 _SHOWN_NODES = 8
 _AXES = ("tp", "cp", "dp", "pp", "ep", "edp")

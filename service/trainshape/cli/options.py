@@ -36,6 +36,11 @@ def number_option(*flags: str, maximum: float = MAX_INT32, **details: Any) -> An
     return typer.Option(*flags, callback=check, **{"metavar": "N", **details})
 
 
+def flag(text: str, **details: Any) -> dict[str, Any]:
+    """An option that takes no value, and has no `--no-…` form."""
+    return {"help": text, **details}
+
+
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     """The command with each group's fields in place of the group, as typer wants them."""
     groups: dict[str, Any] = {}
@@ -64,7 +69,7 @@ def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _as_option(parameter: inspect.Parameter) -> inspect.Parameter:
-    """A dict in an annotation holds an option's keywords, for modules that don't import typer."""
+    """A dict in an annotation holds the keywords of an option that is named as its parameter."""
     match get_args(parameter.annotation):
         case kind, dict(details):
             option = typer.Option("--" + parameter.name.replace("_", "-"), **details)
@@ -106,6 +111,7 @@ class Connection:
 
 
 _job = functools.partial(typer.Option, rich_help_panel="Job", show_default=False)
+_job_flag = functools.partial(flag, **_job.keywords)
 _count = functools.partial(number_option, **_job.keywords)
 _fact = functools.partial(_job, rich_help_panel="A model that the catalog doesn't hold")
 _size = functools.partial(number_option, **_fact.keywords)
@@ -125,15 +131,15 @@ class JobOptions:
     max_accelerator_count: Annotated[int, _count(help="At most this many on each node.")] = 0
     precision: Annotated[str, _job(help="The weights' precision, such as BF16.")] = ""
     deployment_shape: Annotated[str, _job(help="The deployment that the shape must name.")] = ""
-    run_evidence_only: Annotated[
-        bool, _job("--run-evidence-only", help="Only shapes that the catalog's owner ran.")
-    ] = False
+    run_evidence_only: Annotated[bool, _job_flag("Only shapes that the catalog's owner ran.")] = (
+        False
+    )
     account: Annotated[str, _job(help="The job's account, whose private shapes count too.")] = ""
-    public_only: Annotated[bool, _job("--public-only", help="Only public shapes.")] = False
+    public_only: Annotated[bool, _job_flag("Only public shapes.")] = False
     shape_account: Annotated[str, _job(help="Only shapes that this account owns.")] = ""
     training_shape: Annotated[str, _job(help="Pin a shape or a version, by name.")] = ""
     allow_compatible: Annotated[
-        bool, _job("--allow-compatible", help="Also shapes of slightly larger, similar models.")
+        bool, _job_flag("Also shapes of slightly larger, similar models.")
     ] = False
     ranking: Annotated[Ranking | None, _job(case_sensitive=False, help="What is best.")] = None
     max_alternatives: Annotated[int, _count(help="Show this many runners-up.")] = 0

@@ -8,11 +8,7 @@ from trainshape.cli.options import MAX_INT64, Connection, JobOptions, JsonFlag, 
 from trainshape.display import describe
 from trainshape.display.output import counted, print_columns, print_json
 from trainshape.domain.errors import plain
-from trainshape.v1.selection_pb2 import (
-    ExplainSelectionRequest,
-    ExplainSelectionResponse,
-    SelectShapeResponse,
-)
+from trainshape.v1 import messages as pb
 
 _SHOWN_CANDIDATES = 8
 
@@ -31,7 +27,7 @@ def select(job: JobOptions, connection: Connection, as_json: JsonFlag = False) -
     describe.print_version(
         answer.version,
         [
-            ("match", SelectShapeResponse.Match.Name(answer.match)),
+            ("match", pb.SelectShapeResponse.Match.Name(answer.match)),
             ("revision", revision),
             *(("alternative", version.name) for version in answer.alternatives),
         ],
@@ -54,8 +50,7 @@ def explain(
     Example: trainshape explain Qwen/Qwen3-8B --accelerator B200
     """
     with connection.client() as client:
-        request = ExplainSelectionRequest(request=job.request(), revision=revision)
-        explanation = client.explain_selection(request)
+        explanation = client.explain_selection(request=job.request(), revision=revision)
     if as_json:
         print_json(explanation)
         return
@@ -67,7 +62,7 @@ def explain(
     _print_candidates(explanation, None if show_all else _SHOWN_CANDIDATES)
 
 
-def _print_hints(explanation: ExplainSelectionResponse) -> None:
+def _print_hints(explanation: pb.ExplainSelectionResponse) -> None:
     if explanation.hints:
         print("\nWith one change:")
         for hint in explanation.hints:
@@ -76,7 +71,7 @@ def _print_hints(explanation: ExplainSelectionResponse) -> None:
         print("No single change to the request would help.")
 
 
-def _print_candidates(explanation: ExplainSelectionResponse, maximum: int | None) -> None:
+def _print_candidates(explanation: pb.ExplainSelectionResponse, maximum: int | None) -> None:
     if not explanation.candidates:
         print("The catalog has no version for this model. Names are compared exactly.")
         return

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from trainshape.cli.options import flag
 from trainshape.display.output import progress
 from trainshape.domain.callers import caller_from_claims
 from trainshape.server.settings import DATABASE_OPTION, Settings
@@ -26,9 +27,7 @@ Serving on {address}. In another terminal, try:
 
 def serve(
     settings: Settings,
-    starter: Annotated[
-        bool, typer.Option("--starter", help="Apply the starter catalog if there are no shapes.")
-    ] = False,
+    starter: Annotated[bool, flag("Apply the starter catalog if there are no shapes.")] = False,
 ) -> None:
     """Run the service until SIGINT or SIGTERM. The schema is brought up to date first.
 

@@ -8,14 +8,8 @@ from trainshape.client.retries import is_transient
 from trainshape.data import builtin_accelerators
 from trainshape.domain.accelerators import AcceleratorDirectory
 from trainshape.domain.errors import ConstraintViolated, DeadlineExceeded, Reason, TrainshapeError
+from trainshape.v1 import messages as pb
 from trainshape.v1 import resources_pb2 as resources
-from trainshape.v1.launch_pb2 import PlanLaunchRequest
-from trainshape.v1.resources_pb2 import TrainingShapeVersion
-from trainshape.v1.selection_pb2 import (
-    BatchSelectShapesRequest,
-    SelectShapeRequest,
-    SelectShapeResponse,
-)
 
 _SPELLED = frozenset({"accelerator_type", "excluded_accelerator_types"})
 
@@ -52,12 +46,12 @@ class AnswerCheck:
             )
 
     def _faults(self, request: Any, response: Any) -> Iterator[tuple[str, list[str]]]:
-        pairs: Iterable[tuple[SelectShapeRequest, SelectShapeResponse]] = ()
-        if isinstance(request, SelectShapeRequest):
+        pairs: Iterable[tuple[pb.SelectShapeRequest, pb.SelectShapeResponse]] = ()
+        if isinstance(request, pb.SelectShapeRequest):
             pairs = [(request, response)]
-        elif isinstance(request, PlanLaunchRequest):
+        elif isinstance(request, pb.PlanLaunchRequest):
             pairs = [(request.job, response.selection)]
-        elif isinstance(request, BatchSelectShapesRequest):
+        elif isinstance(request, pb.BatchSelectShapesRequest):
             if len(request.requests) != len(response.responses):
                 yield f"{len(response.responses)} answers", ["requests"]
             pairs = zip(request.requests, response.responses, strict=False)
@@ -75,7 +69,7 @@ class AnswerCheck:
                     yield version.name, broken
 
 
-def _match_holds(job: SelectShapeRequest, answer: SelectShapeResponse) -> bool:
+def _match_holds(job: pb.SelectShapeRequest, answer: pb.SelectShapeResponse) -> bool:
     """Lineage and models' facts are the catalog's, so only the kind of match can be checked."""
     if answer.version.snapshot.base_model == job.base_model:
         return True
@@ -84,7 +78,7 @@ def _match_holds(job: SelectShapeRequest, answer: SelectShapeResponse) -> bool:
     )
 
 
-def _suits(model: resources.Model, version: TrainingShapeVersion) -> bool:
+def _suits(model: resources.Model, version: pb.TrainingShapeVersion) -> bool:
     """Whether what the job states about its fine-tune allows this shape of an ancestor."""
     size = version.snapshot.parameter_count
     tp = max(version.snapshot.trainer_sharding_scheme.tensor_parallelism, 1)
@@ -93,7 +87,7 @@ def _suits(model: resources.Model, version: TrainingShapeVersion) -> bool:
 
 
 def _constraints(
-    job: SelectShapeRequest, version: TrainingShapeVersion, accelerators: AcceleratorDirectory
+    job: pb.SelectShapeRequest, version: pb.TrainingShapeVersion, accelerators: AcceleratorDirectory
 ) -> dict[str, bool]:
     """Whether each constraint holds, by its request field."""
     snapshot = version.snapshot

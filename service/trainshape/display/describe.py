@@ -7,8 +7,7 @@ from trainshape.domain import snapshots
 from trainshape.domain.jobs import Job
 from trainshape.domain.records import Record
 from trainshape.v1 import resources_pb2 as resources
-from trainshape.v1.resources_pb2 import Snapshot, TrainingShapeVersion
-from trainshape.v1.selection_pb2 import SelectShapeRequest
+from trainshape.v1.messages import SelectShapeRequest, Snapshot, TrainingShapeVersion
 
 MODE_WORDS = {
     resources.POLICY_TRAINER: "full",

@@ -140,9 +140,9 @@ def invalid_file(file: object, problem: str) -> InvalidArgument:
     return InvalidArgument(Reason.INVALID_FILE, f"{file}: {problem}")
 
 
-def check_not_negative(field: str, number: int) -> None:
+def check_not_negative(field: str, number: float, reason: str = Reason.INVALID_REQUEST) -> None:
     if number < 0:
-        raise invalid_request(f"{field} must not be negative, not {number}")
+        raise InvalidArgument(reason, f"{field} must not be negative, not {number}")
 
 
 def refuse(violations: Iterable[Violation]) -> None:

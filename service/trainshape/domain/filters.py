@@ -5,8 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
-from enum import Enum
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import lark
 from msgspec import inspect as types
@@ -74,13 +73,11 @@ def _integer(bits: int) -> _Kind:
     return _Kind(f"a whole number that fits {bits} bits", read)
 
 
-def _choice(enum: type[Enum]) -> _Kind:
+def _choice(enum: Any) -> _Kind:
     """Members are declared in the order of their numbers in the API, so either names one."""
     members = {str(number): member for number, member in enumerate(enum, 1)}
     members |= {member.value: member for member in enum}
-    return _Kind(
-        f"one of {', '.join(enum.__members__)}", lambda text: members[text.upper()].value, False
-    )
+    return _Kind(f"one of {', '.join(enum)}", lambda text: members[text.upper()].value, False)
 
 
 def _finite(text: str) -> float:

@@ -41,7 +41,7 @@ def failures(criteria: Criteria, version: Version) -> list[str]:
     if snapshot.base_model != job.base_model and match_of(criteria, version) is None:
         failed.append("model" if snapshot.base_model in criteria.ancestors else "base_model")
     if snapshot.trainer_mode is not (mode := job.mode):
-        lora = TrainerMode.LORA_TRAINER in (snapshot.trainer_mode, mode)
+        lora = _LORA in (snapshot.trainer_mode, mode)
         failed.append("lora_rank" if lora else "trainer_role")
     if (types := job.accelerator_types) and snapshot.accelerator_type not in types:
         failed.append("accelerator_type")
@@ -76,6 +76,7 @@ def failures(criteria: Criteria, version: Version) -> list[str]:
 
 
 # Looking a member up on its enum costs more than the comparison that it is for.
+_LORA = TrainerMode.LORA_TRAINER
 _RUN = EvidenceKind.RUN
 _VALIDATED = State.VALIDATED
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from trainshape.domain.errors import InvalidArgument, Reason
+from trainshape.domain.errors import InvalidArgument, Reason, check_not_negative
 from trainshape.slots.filters import apply_filter, apply_mask
 from trainshape.slots.pool import read_hostfile, read_pool
 
@@ -71,10 +71,7 @@ def resolve_slots(
     if len(given) > 1:
         raise InvalidArgument(Reason.CONFLICTING_FILTERS, f"give only one of {' and '.join(given)}")
     for field, count in (("num_nodes", num_nodes), ("num_gpus", num_gpus)):
-        if count < 0:
-            raise InvalidArgument(
-                Reason.INVALID_FILTER, f"{field} must not be negative, not {count}"
-            )
+        check_not_negative(field, count, Reason.INVALID_FILTER)
 
     if visible_devices is not None:
         hosts = apply_mask(slot_counts, visible_devices)

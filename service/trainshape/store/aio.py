@@ -31,7 +31,7 @@ class Lane(Enum):
     DEMAND = auto()
 
 
-_THREADS = {Lane.LOOKUP: 2, Lane.QUERY: 2, Lane.REPORT: 2, Lane.WRITE: 1, Lane.DEMAND: 1}
+_THREADS = dict.fromkeys(Lane, 2) | {Lane.WRITE: 1, Lane.DEMAND: 1}
 # The last one reads the revision.
 MAX_CONNECTIONS = sum(_THREADS.values()) + MAX_CONCURRENT_FILTERS + 1
 

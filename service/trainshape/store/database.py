@@ -96,7 +96,7 @@ class Database:
             hide_parameters=True,
             connect_args={"timeout": _SQLITE_BUSY_SECONDS} if self.is_sqlite else {},
         )
-        prepare = _sync_every_commit if self.is_sqlite else read_jsonb_as_text
+        prepare = _sync_every_commit if self.is_sqlite else use_text_for_jsonb
         sa.event.listen(self._engine, "connect", prepare)
         self.driver: Any = self._engine.dialect.loaded_dbapi
         self.resets = 0
@@ -258,7 +258,7 @@ class Session:
                 result.close()
 
 
-def read_jsonb_as_text(connection: Any, _record: object = None) -> None:
+def use_text_for_jsonb(connection: Any, _record: object = None) -> None:
     """As SQLite gives it. Records decode their own JSON, far faster than the driver does."""
     from psycopg.types.string import TextLoader
 

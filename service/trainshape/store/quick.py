@@ -6,7 +6,7 @@ In a thread they would cost several times as much, because the thread and gRPC c
 import asyncio
 import sqlite3
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from trainshape.domain.changes import Head
 from trainshape.store.database import (
@@ -15,7 +15,7 @@ from trainshape.store.database import (
     Query,
     Rows,
     cut_socket,
-    read_jsonb_as_text,
+    use_text_for_jsonb,
 )
 from trainshape.store.reader import HEAD_QUERY
 
@@ -25,18 +25,8 @@ _TIMEOUT_SECONDS = 3.0
 MAX_CONCURRENT_FILTERS = 3
 
 
-class QuickReads(Protocol):
+def quick_reads(database: Database) -> "_SqliteReads | _PostgresReads":
     """Each read answers, or raises `DatabaseUnavailable`, within 3 s. Never cancel one."""
-
-    async def head(self) -> Head:
-        """It takes a connection without waiting for one, so call it once at a time."""
-
-    async def rows(self, query: Query) -> Rows: ...
-
-    def close(self) -> None: ...
-
-
-def quick_reads(database: Database) -> QuickReads:
     return _SqliteReads(database) if database.is_sqlite else _PostgresReads(database)
 
 
@@ -68,6 +58,7 @@ class _PostgresReads:
         self._resets = database.resets
 
     async def head(self) -> Head:
+        """It takes a connection without waiting for one, so run one at a time."""
         return await self._run(self._read_head, _deadline())
 
     async def rows(self, query: Query) -> Rows:
@@ -86,7 +77,7 @@ class _PostgresReads:
             self._idle.pop().connection.pgconn.finish()
 
     async def _read_head(self, cursor: Any) -> Head:
-        """Straight through libpq, at a third of a cursor's cost: every selection pays for this."""
+        """Straight through libpq: with a cursor, a busy server makes an eighth fewer selections."""
         libpq, results = cursor.connection.pgconn, []
         libpq.send_query(HEAD_QUERY.sql.encode())
         while True:
@@ -134,7 +125,7 @@ class _PostgresReads:
             connection = await self._database.driver.AsyncConnection.connect(
                 *arguments, **options, autocommit=True
             )
-        read_jsonb_as_text(connection)
+        use_text_for_jsonb(connection)
         return connection.cursor()
 
 

@@ -3,8 +3,7 @@
 from trainshape.domain.errors import InvalidArgument, Reason, limit_exceeded, refuse
 from trainshape.domain.jobs import SelectionRequest
 from trainshape.launch import Launcher, LaunchPlan, Script
-from trainshape.v1.launch_pb2 import PlanLaunchRequest, PlanLaunchResponse
-from trainshape.v1.selection_pb2 import SelectShapeResponse
+from trainshape.v1.messages import PlanLaunchRequest, PlanLaunchResponse, SelectShapeResponse
 from trainshape.wire.limits import MAX_CHARACTERS, MAX_MESSAGE_BYTES, limit_violations
 from trainshape.wire.selection import read_selection
 

@@ -75,11 +75,9 @@ def _check_for_item(field: FieldDescriptor) -> _Check | None:
     if field.message_type:
         return lambda message: limit_violations(message, ".")
     if enum := field.enum_type:
-        known = ", ".join(value.name for value in list(enum.values)[1:])
+        problem = f"is not one of {', '.join(each.name for each in enum.values if each.number)}"
         numbers = frozenset(enum.values_by_number)
-        return lambda number: (
-            None if number in numbers else [Violation("", f"{number} is not one of {known}")]
-        )
+        return lambda number: None if number in numbers else [Violation("", f"{number} {problem}")]
     if field.type == FieldDescriptor.TYPE_STRING and field.name not in _PARSED:
         return _check_key if field.name in _KEYS else _check_text
     return None

@@ -2,7 +2,7 @@
 
 import functools
 
-from trainshape.domain.errors import InvalidArgument, Reason, invalid_request
+from trainshape.domain.errors import InvalidArgument, Reason, check_not_negative
 from trainshape.domain.jobs import Demand, Job, SelectionRequest, check_job
 from trainshape.selection.diagnosis import Explanation
 from trainshape.selection.ranking import Answer
@@ -25,8 +25,7 @@ def read_selection(message: pb.SelectShapeRequest) -> SelectionRequest:
             Reason.INVALID_REQUEST if alternatives < 0 else Reason.LIMIT_EXCEEDED,
             f"max_alternatives must be from 0 to {_MAX_ALTERNATIVES}, not {alternatives}",
         )
-    if seconds < 0:
-        raise invalid_request("max_staleness must not be negative")
+    check_not_negative("max_staleness", seconds)
     job = Job.of(message)
     check_job(job)
     return SelectionRequest(job, alternatives, seconds)

@@ -85,8 +85,8 @@ class CatalogService:
     @rpc(Role.READER, Confinement.FILTERED)
     async def list_versions(self, request: pb.ListVersionsRequest, call: Call) -> Message:
         def read(reader: Reader) -> Message:
-            query = queries.VersionQuery(request.parent, request.filter, request.order_by)
-            versions, token = queries.list_versions(reader, query, request, call.caller)
+            query = request.parent, request.filter, request.order_by
+            versions, token = queries.list_versions(reader, *query, request, call.caller)
             return pb.ListVersionsResponse(
                 training_shape_versions=map(resources.write_version, versions),
                 next_page_token=token,
