@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv/lowest/bin/python
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The tests start many interpreters, which should not each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 # A file's tests stay together, since many share a server.
 PARALLEL := --numprocesses auto --dist loadfile
 # The compiler that goes with the lowest grpcio and protobuf in pyproject.toml.

@@ -1,9 +1,10 @@
-"""Write `docs/reference/` from the protos' comments and the commands' help."""
+"""Write `docs/reference/` from the protos' comments, the commands' help and the docstrings."""
 
 from collections.abc import Iterator
 
 from google.protobuf import descriptor_pb2 as pb
 
+from scripts import python_reference
 from scripts.protos import ROOT, Proto, map_entry, read_protos
 from trainshape.cli.app import build
 from trainshape.server.rpc.policy import Confinement, declared
@@ -35,6 +36,7 @@ def pages() -> dict[str, str]:
         "api.md": _api([protos[name] for name in _FILES]),
         "errors.md": _errors(protos["errors"]),
         "commands.md": _commands(),
+        "python.md": [_GENERATED.format("the docstrings"), *python_reference.page()],
     }
     return {name: "\n".join(lines).strip() + "\n" for name, lines in texts.items()}
 
@@ -58,7 +60,9 @@ def _access(name: str) -> tuple[str, str]:
         if name in service.methods_by_name
     )
     rule = policy.confinement
-    text = rule.value if isinstance(rule, Confinement) else f"has its own put in `{rule}`"
+    text = (
+        rule.value if isinstance(rule, Confinement) else f"may name only that account in `{rule}`"
+    )
     return policy.role.name.lower(), text
 
 
@@ -137,6 +141,11 @@ def _commands() -> Iterator[str]:
         "Every option is also a variable: `--database` is `TRAINSHAPE_DATABASE`. The exit status "
         "is 0 when done, 1 when refused or when no shape or version is found, and 2 for wrong "
         "usage.\n"
+    )
+    yield (
+        "With `--json`, an error is one line of JSON on standard error, after any warnings: "
+        '`{"error": {…}}`, with `code`, [`reason`](errors.md), `message`, `metadata`, '
+        "`request_id` and `violations`.\n"
     )
     commands = build().commands
     panels = {name: {} for name in commands}

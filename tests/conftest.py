@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import os
@@ -12,7 +13,7 @@ import pytest
 
 from tests.support.postgres import Postgres, find_binaries
 from tests.support.servers import LocalServer, Loop, ServerProcess
-from trainshape.cli.app import main
+from trainshape.cli import app
 from trainshape.manifest import starter_catalog
 
 hypothesis.settings.register_profile(
@@ -31,12 +32,20 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Whatever starts PostgreSQL or a server process is slow, without having to say so."""
+    """Property tests, and whatever starts PostgreSQL or a server process, are slow."""
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         starts = {"postgres_installed", "spawn_server"} & set(item.fixturenames)
-        if starts or parameters.get("new_database") == "postgresql":
+        is_property = hypothesis.is_hypothesis_test(item.function)
+        if starts or is_property or parameters.get("new_database") == "postgresql":
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_ignore_collect(collection_path, config):
+    # Merely collecting it imports torch, which takes longer than a hundred tests do.
+    if collection_path.name == "test_torch.py" and config.getoption("markexpr") == "not slow":
+        return True
+    return None
 
 
 def pytest_sessionfinish(session):
@@ -121,6 +130,9 @@ def starter_server(loop, tmp_path_factory):
     server.stop()
 
 
+_build_once = functools.cache(app.build)
+
+
 class Ran(NamedTuple):
     status: int
     stdout: str
@@ -134,13 +146,14 @@ class Ran(NamedTuple):
 @pytest.fixture
 def cli(capsys, monkeypatch):
     """Runs `trainshape ARGUMENTS` in this process."""
+    monkeypatch.setattr(app, "build", _build_once)
     for name in [name for name in os.environ if name.startswith("TRAINSHAPE_")]:
         monkeypatch.delenv(name)
 
     def run(*arguments):
         capsys.readouterr()
         with pytest.raises(SystemExit) as exited:
-            main([str(argument) for argument in arguments])
+            app.main([str(argument) for argument in arguments])
         return Ran(exited.value.code, *capsys.readouterr())
 
     return run

@@ -7,8 +7,10 @@ import pytest
 from tests.batching import reference
 from trainshape.batching import DynamicBatchSizeBuffer, TextBatchingQueue
 
+TORCH = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("torch", "torch bfloat16")]
 
-@pytest.fixture(params=["list", "numpy", "torch", "torch bfloat16"])
+
+@pytest.fixture(params=["list", "numpy", *TORCH])
 def convert(request):
     if request.param == "list":
         return list

@@ -87,6 +87,7 @@ def test_an_earlier_revision_answers_as_it_did_then(client):
             explain(client, revision)
 
 
+@pytest.mark.slow
 def test_on_random_requests_it_agrees_with_selection_and_every_hint_succeeds(client):
     rng = random.Random(7)
     fill(client, rng)

@@ -13,6 +13,7 @@ from tests.support.random_catalogs import DEPLOYMENTS, MODELS, PRECISIONS, TYPES
 from tests.support.servers import LocalServer
 from trainshape.client import InvalidArgument
 from trainshape.domain.filters import FIELDS
+from trainshape.domain.records import is_repeated
 from trainshape.v1.resources_pb2 import TrainingShapeVersion
 
 OPERATORS = {
@@ -106,7 +107,7 @@ def test_every_scalar_field_of_a_version_can_be_filtered_on(catalog):
         for field in descriptor.fields:
             if field.message_type is None or field.name == "create_time":
                 yield path + field.name
-            elif not field.is_repeated:
+            elif not is_repeated(field):
                 yield from scalars(field.message_type, f"{path}{field.name}.")
 
     version = next(version for version in versions if version.validated)

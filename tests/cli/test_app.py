@@ -110,6 +110,13 @@ def test_a_json_error_has_what_the_server_said(cli, starter_server):
     assert error["request_id"]
 
 
+def test_a_json_error_places_each_mistake_in_a_catalog_file(cli, starter_server, tmp_path):
+    (tmp_path / "c.yaml").write_text("models:\n- {base_model: m, num_attention_heads: many}")
+    ran = cli("apply", tmp_path / "c.yaml", "--target", starter_server.target, "--json")
+    (found,) = json.loads(ran.stderr)["error"]["violations"]
+    assert (found["line"], found["field"]) == (2, "models[0].num_attention_heads")
+
+
 def test_a_scripts_own_json_option_is_not_ours(cli):
     ran = cli("launch", "m", "--pool", "a:1", "--pool", "b", "--", "train.py", "--json")
     assert (ran.status, ran.stderr[:6]) == (2, "Usage:")

@@ -127,6 +127,7 @@ def test_json_lists_hold_every_page_unless_a_limit_cuts_them(cli, client):
     assert (len(cut["events"]), bool(cut["next_page_token"])) == (1500, True)
 
 
+@pytest.mark.slow
 def test_follow_prints_every_event_of_a_large_revision_and_then_new_ones(server, client):
     apply(client, *(shape(f"s{number}") for number in range(501)))
     command = [sys.executable, "-m", "trainshape", "events", "--follow", "--json"]

@@ -54,6 +54,7 @@ def starter(starter_server):
     return starter_server.client()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_resolve_slots(starter, case):
     if "error" in case:

@@ -1,11 +1,13 @@
 """Real servers on real sockets: in this process, which is quick, or in their own."""
 
 import asyncio
+import functools
 import io
 import json
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import closing
@@ -53,6 +55,15 @@ class Loop:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
 
+@functools.cache
+def _new_sqlite_file():
+    """Migrating takes longer than most tests do."""
+    with tempfile.TemporaryDirectory() as folder:
+        with closing(Database(f"{folder}/new.db")) as database:
+            migrate(database)
+        return database.file.read_bytes()
+
+
 class _Server:
     def __init__(self):
         self._clients = []
@@ -78,7 +89,10 @@ class LocalServer(_Server):
     def __init__(self, loop, database, *, clock=system_clock, listen="127.0.0.1:0", **settings):
         super().__init__()
         with closing(Database(database)) as opened:
-            migrate(opened)
+            if opened.file and not opened.file.exists():
+                opened.file.write_bytes(_new_sqlite_file())
+            else:
+                migrate(opened)
         self.database = database
         self.metrics = Metrics()
         self._loop = loop

@@ -77,6 +77,7 @@ def test_ops_have_the_numbers_of_the_api():
     assert [(op.name, op.value) for op in unshard.Op] == UnshardStep.Op.items()[1:]
 
 
+@pytest.mark.slow
 def test_rebuilding_arrays_loads_no_torch_grpc_or_sql():
     script = (
         "import sys; from trainshape.unshard import mesh, unshard;"

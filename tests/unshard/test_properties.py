@@ -16,6 +16,7 @@ def jobs():
     return [random_job(Random(seed)) for seed in range(1000)]
 
 
+@pytest.mark.slow
 def test_any_job_is_rebuilt_exactly(jobs):
     for seed, job in enumerate(jobs):
         full = unshard(job.dims, job.ranks, job.shards, **job.options)

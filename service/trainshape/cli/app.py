@@ -123,7 +123,8 @@ def _wants_json(arguments: list[str]) -> bool:
 def _as_json(error: TrainshapeError) -> str:
     names = ("code", "reason", "message", "metadata", "request_id")
     fields = {name: getattr(error, name) for name in names}
-    violations = [violation._asdict() for violation in error.violations]
+    # A catalog file's errors are `problems`: violations with a file and a line.
+    violations = [each._asdict() for each in getattr(error, "problems", error.violations)]
     return json.dumps({"error": fields | {"violations": violations}})
 
 

@@ -32,7 +32,10 @@ class Violation(NamedTuple):
 
 
 class TrainshapeError(Exception):
-    """A refusal. Programs branch on the class or on `reason`, never on the message."""
+    """A refusal. Programs branch on the class or on `reason`, never on the message.
+
+    Its arguments are its attributes, beside `code` and `request_id`.
+    """
 
     code: ClassVar[str] = "UNKNOWN"
     """The name of the gRPC status code."""

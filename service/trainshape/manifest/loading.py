@@ -29,7 +29,7 @@ _COMPANIONS = (".md", ".schema.json")
 
 
 class Manifest:
-    """A catalog, and where in its files each part was written."""
+    """What `load` returns: a `catalog` to apply, the `files` that it read, and `warnings`."""
 
     def __init__(self, builder: CatalogBuilder) -> None:
         self._builder = builder
