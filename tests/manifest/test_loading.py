@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -140,3 +141,14 @@ def test_a_fireworks_listing_gives_each_shapes_latest_validated_version():
     dropped, left_out = manifest.warnings
     assert (dropped.line, dropped.field) == (41, "minTotalAcceleratorCount")
     assert "'accounts/acme/trainingShapes/untried' is left out" in left_out.description
+
+
+def test_a_short_file_takes_little_memory_whatever_the_limit(tmp_path):
+    (tmp_path / "short.yaml").write_text("shapes: []")
+    tracemalloc.start()
+    try:
+        load(tmp_path / "short.yaml")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * 2**20

@@ -10,6 +10,7 @@ from trainshape.domain.errors import Reason
 
 DELIMITERS = ",;\t|"
 MAX_TITLE_LINES = 50
+_BLOCK_CHARACTERS = 2**20
 
 
 class Unreadable(Exception):
@@ -30,7 +31,9 @@ class Row(NamedTuple):
 def read_text(path: Path, max_characters: int) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(max_characters + 1)
+            # One read of the whole limit would allocate that much, even for a short file.
+            blocks = iter(lambda: file.read(_BLOCK_CHARACTERS), "")
+            text = "".join(itertools.islice(blocks, max_characters // _BLOCK_CHARACTERS + 1))
     except UnicodeDecodeError:
         raise Unreadable(0, "is not UTF-8 text; save it as UTF-8") from None
     if len(text) > max_characters:
