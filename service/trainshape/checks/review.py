@@ -1,0 +1,72 @@
+"""The checks with a catalog's facts, and what a write or a selection does about their findings."""
+
+from collections.abc import Iterable
+
+from trainshape.checks import check, has_error
+from trainshape.domain.accelerators import Accelerator
+from trainshape.domain.catalogs import Reference
+from trainshape.domain.errors import Reason, Violation, refuse
+from trainshape.domain.findings import Finding, Severity
+from trainshape.domain.jobs import check_stated_model
+from trainshape.domain.models import Model
+from trainshape.domain.snapshots import Snapshot, field_violations
+
+
+def check_shape(snapshot: Snapshot, stated: Model | None, reference: Reference) -> list[Finding]:
+    """The findings of a snapshot as a caller wrote it. A malformed one is refused."""
+    snapshot, violations = reference.canonical(snapshot, "snapshot")
+    refuse(violations + field_violations(snapshot, "snapshot"))
+    if stated:
+        check_stated_model(stated, snapshot.base_model)
+    return findings_of(snapshot, reference, stated)
+
+
+def findings_of(
+    snapshot: Snapshot, reference: Reference, stated: Model | None = None
+) -> list[Finding]:
+    model, accelerator = facts_for(snapshot, reference, stated)
+    return check(
+        snapshot, model, accelerator, nearest_name=lambda name: _other_name(name, reference)
+    )
+
+
+def faults_of(snapshot: Snapshot, reference: Reference) -> tuple[Finding, ...]:
+    """Only the findings which say that it can't run. Quick where there are none."""
+    model, accelerator = facts_for(snapshot, reference)
+    if not has_error(snapshot, model, accelerator):
+        return ()
+    found = check(snapshot, model, accelerator)
+    return tuple(each for each in found if each.severity is Severity.ERROR)
+
+
+def facts_for(
+    snapshot: Snapshot, reference: Reference, stated: Model | None = None
+) -> tuple[Model, Accelerator]:
+    accelerator = reference.accelerators.by_type.get(name := snapshot.accelerator_type)
+    return reference.facts(snapshot.base_model, stated), accelerator or Accelerator(name)
+
+
+def review(
+    snapshot: Snapshot, reference: Reference, *, strict: bool = False
+) -> tuple[list[Finding], list[Finding]]:
+    """The findings for which a write refuses a new snapshot, and those that it warns of."""
+    found = findings_of(snapshot, reference)
+    if strict:
+        return found, []
+    # Without a recipe it may come from a file that an earlier release accepted.
+    refused = [each for each in found if snapshot.has_recipe and each.severity is Severity.ERROR]
+    # Many catalogs register no models, so only a likely typo is worth a warning.
+    notable = (
+        each
+        for each in found
+        if each.code != "UNKNOWN_MODEL" or _other_name(snapshot.base_model, reference)
+    )
+    return refused, [each for each in notable if each not in refused]
+
+
+def as_violations(findings: Iterable[Finding], prefix: str = "") -> list[Violation]:
+    return [Violation(prefix + each.field, str(each), Reason.INVALID_SNAPSHOT) for each in findings]
+
+
+def _other_name(name: str, reference: Reference) -> str:
+    return "" if name in reference.models else reference.model_names.nearest(name)

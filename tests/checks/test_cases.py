@@ -1,0 +1,29 @@
+"""Launches that failed late, most of them from public reports, and near ones that are fine."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from trainshape.checks import check, has_error
+from trainshape.data import builtin_accelerators
+from trainshape.domain.models import Model
+from trainshape.domain.snapshots import Snapshot
+
+CASES = list(map(json.loads, Path(__file__).with_name("cases.jsonl").read_text().splitlines()))
+# Memory is not estimated yet.
+NOT_COMPARED = {"MEMORY_FLOOR", "MEMORY_ESTIMATE"}
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_a_case_has_its_findings_and_no_other_error(case):
+    snapshot = Snapshot.from_json(json.dumps(case["request"]["snapshot"]))
+    model = Model.from_json(json.dumps(case["request"]["model"]))
+    accelerators = builtin_accelerators()
+    accelerator = accelerators.by_type[accelerators.canonical(snapshot.accelerator_type)]
+    expected = {code: how for code, how in case["findings"].items() if code not in NOT_COMPARED}
+
+    found = {each.code: each.severity for each in check(snapshot, model, accelerator)}
+
+    assert {c: how for c, how in found.items() if how == "ERROR" or c in expected} == expected
+    assert has_error(snapshot, model, accelerator) == ("ERROR" in expected.values())
