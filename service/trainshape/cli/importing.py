@@ -1,0 +1,94 @@
+"""`import`: models and draft shapes, from the configs that people already have."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trainshape.cli.options import OptionalConnection, number_option
+from trainshape.display.output import print_json
+from trainshape.domain.accelerators import AcceleratorDirectory
+from trainshape.domain.errors import plain
+
+if TYPE_CHECKING:
+    from trainshape.importers import Imported
+
+Inputs = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="FILE... [-- COMMAND]",
+        help="Config files, model folders or Hub names. After --, a training command line.",
+        show_default=False,
+    ),
+]
+_run = functools.partial(
+    typer.Option, rich_help_panel="What the configs leave out", show_default=False
+)
+_count = functools.partial(number_option, **_run.keywords)
+
+
+class Format(enum.StrEnum):
+    YAML = "yaml"
+    JSON = "json"
+
+
+@dataclasses.dataclass(frozen=True)
+class ImportOptions:
+    accelerator: Annotated[str, _run(help="In any known spelling, such as H100.")] = ""
+    nodes: Annotated[int, _count(help="The nodes that the run takes.")] = 0
+    gpus_per_node: Annotated[int, _count(help="The accelerators on each.")] = 0
+    model: Annotated[str, _run(help="The model's name, such as Qwen/Qwen3-8B.")] = ""
+    max_seq_len: Annotated[int, _count(help="The longest sequence, in tokens.")] = 0
+    account: Annotated[str, _run(help="The account of the shapes.", show_default=True)] = "local"
+
+    def read(
+        self, inputs: Sequence[str], command: Sequence[str], accelerators: AcceleratorDirectory
+    ) -> "Imported":
+        from trainshape import importers
+
+        options = importers.Options(**dataclasses.asdict(self))
+        return importers.import_configs(inputs, command, options, accelerators)
+
+
+def split_inputs(words: Sequence[str] | None) -> tuple[list[str], list[str]]:
+    """The files, and the command line after `--`. Parsing has dropped the `--` itself."""
+    from trainshape.importers.commands import starts_command
+
+    words = list(words or ())
+    start = next((at for at in range(len(words)) if starts_command(words[at:])), len(words))
+    return words[:start], words[start:]
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        typer.echo(f"warning: {plain(note)}", err=True)
+
+
+def import_configs(
+    options: ImportOptions,
+    connection: OptionalConnection,
+    words: Inputs = None,
+    form: Annotated[
+        Format, typer.Option("--format", case_sensitive=False, help="Of the catalog file.")
+    ] = Format.YAML,
+) -> None:
+    """Print a catalog file made from a model's config.json, a trainer's config or a command line.
+
+    It reads LLaMA-Factory, axolotl, TRL, Trainer, DeepSpeed, Accelerate and Megatron.
+
+    Example: trainshape import examples/trl.yaml examples/accelerate.yaml --accelerator H100
+    """
+    from trainshape.manifest import dump
+
+    inputs, command = split_inputs(words)
+    if not inputs and not command:
+        raise typer.BadParameter("give a config file, or a command line after --")
+    imported = options.read(inputs, command, connection.accelerators())
+    print_notes(imported.notes)
+    if form is Format.JSON:
+        print_json(imported.catalog)
+    else:
+        typer.echo(dump(imported.catalog).encode(), nl=False)
