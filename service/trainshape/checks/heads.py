@@ -6,7 +6,19 @@ from trainshape.domain.recipes import ContextParallelStyle
 
 _COPY_KV_HEADS = frozenset({"megatron"})
 _NEVER_COPY_KV_HEADS = frozenset({"transformers", "torchtitan", "nanotron"})
-_EVEN_ULYSSES = frozenset({"megatron", "transformers", "verl"})
+_ULYSSES_COPIES_KV_HEADS = {
+    "megatron": False,
+    "torchtitan": False,
+    "transformers": True,
+    "verl": True,
+}
+UNSPLIT_ATTENTION = frozenset(
+    {
+        *("flex_olmo", "gpt_oss", "minicpm5_moe", "minimax_m2", "olmo2", "olmo3", "olmo_hybrid"),
+        *("olmoe", "phi3", "phi4_multimodal", "step3p7", "minimax_m3_vl"),
+    }
+)
+"""The model types whose plan in transformers 5 gathers or copies heads, so that any tp may do."""
 
 
 def heads_tp(run: Run) -> Problem | None:
@@ -38,10 +50,10 @@ def heads_ulysses(run: Run) -> Problem | None:
     if run.cp == 1 or run.recipe.context_parallel_style is not ContextParallelStyle.ULYSSES:
         return None
     ways, heads, kv = run.tp * run.cp, run.model.num_attention_heads, _kv_heads(run)
+    copies = _ULYSSES_COPIES_KV_HEADS.get(run.framework, True)
     if heads % ways:
         what = count(heads, "attention head")
-    elif kv % ways and (ways % kv or run.framework == "megatron"):
-        # The others copy key-value heads when the ranks are a multiple of them.
+    elif kv % ways and (ways % kv or not copies):
         what = count(kv, "key-value head")
     else:
         return None
@@ -50,7 +62,7 @@ def heads_ulysses(run: Run) -> Problem | None:
     ring = Change("recipe.context_parallel_style", lambda: [ContextParallelStyle.RING])
     # Of the frameworks that are known, verl alone has no ring.
     changes = degrees(run, CP) if run.framework == "verl" else (*degrees(run, CP), ring)
-    return Problem(error_if(run.framework in _EVEN_ULYSSES), CP, text, changes)
+    return Problem(error_if(run.framework in _ULYSSES_COPIES_KV_HEADS), CP, text, changes)
 
 
 def _kv_heads(run: Run) -> int:
@@ -63,4 +75,6 @@ def _kv_heads(run: Run) -> int:
 
 
 def _may_split_unevenly(run: Run) -> bool:
+    if run.framework == "transformers":
+        return run.model_type in UNSPLIT_ATTENTION
     return run.framework == "deepspeed"

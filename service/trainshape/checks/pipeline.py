@@ -14,15 +14,14 @@ _SPARE_STAGES = {"torchtitan": 2, "deepspeed": 3}
 
 def layers_pp(run: Run) -> Problem | None:
     layers, virtual = run.model.num_hidden_layers, run.recipe.virtual_pipeline_parallelism or 1
+    stages = run.pp * virtual
+    if run.recipe.pipeline_layers and (problem := _layout_problem(run, stages)):
+        return problem
     if virtual > 1 and run.pp == 1:
         text = f"{virtual} virtual stages need a pipeline, but pp = 1"
-        return Problem(
-            error_if(run.framework == "megatron"), _VIRTUAL, text, (divisor_of(1, _VIRTUAL),)
-        )
-    stages = run.pp * virtual
-    if run.recipe.pipeline_layers:
-        return _layout_problem(run, stages)
-    if layers % stages == 0:
+        severity = error_if(run.framework == "megatron")
+        return Problem(severity, _VIRTUAL, text, (divisor_of(1, _VIRTUAL), *degrees(run, PP)))
+    if run.recipe.pipeline_layers or layers % stages == 0:
         return None
     degree = f"pp*virtual pp = {run.pp}*{virtual} = {stages}" if virtual > 1 else f"pp = {stages}"
     if stages > layers:
@@ -51,8 +50,12 @@ def _layout_problem(run: Run, stages: int) -> Problem | None:
         text = f"pipeline_layers adds up to {sum(layout)}, but the model has {layers} layers"
     else:
         return None
-    split = Change(_LAYOUT, lambda: even_split(layers or sum(layout), stages))
-    return Problem(Severity.ERROR, _LAYOUT, text, (split, Change(PP, lambda: [len(layout)])))
+    changes = (
+        Change(_LAYOUT, lambda: even_split(layers or sum(layout), stages)),
+        divisor_of(len(layout), PP),
+        divisor_of(len(layout), _VIRTUAL),
+    )
+    return Problem(Severity.ERROR, _LAYOUT, text, changes)
 
 
 def zero_pp(run: Run) -> Problem | None:

@@ -19,14 +19,17 @@ class Rule(NamedTuple):
 RULES = (
     Rule(
         "WORLD_SIZE",
-        "tp·pp·cp, ep·pp or `shard_group_size` doesn't divide the accelerators.",
-        "`shard_group_size` divides the accelerators, but not dp·cp.",
+        "tp·pp·cp or ep·pp doesn't divide the accelerators, or `shard_group_size` doesn't divide "
+        "dp·cp.",
+        "Such a shard group divides the accelerators or is larger than them, which DeepSpeed "
+        "allows, under any framework but `megatron` and `torchtitan`.",
         world.world_size,
     ),
     Rule(
         "HEADS_TP",
         "tp doesn't divide the attention heads.",
-        "The same under `deepspeed`, which can split them unevenly.",
+        "The same under `deepspeed`, which can split them unevenly, and under `transformers` "
+        "for the families whose attention it doesn't split, such as Phi-3, OLMo 2 and gpt-oss.",
         heads.heads_tp,
     ),
     Rule(
@@ -39,9 +42,9 @@ RULES = (
     ),
     Rule(
         "HEADS_ULYSSES",
-        "With `ULYSSES` under `megatron`, `transformers` or `verl`, tp·cp doesn't divide the "
-        "attention heads or the key-value heads. It may be a multiple of the key-value heads, "
-        "except under `megatron`.",
+        "With `ULYSSES` under `megatron`, `torchtitan`, `transformers` or `verl`, tp·cp doesn't "
+        "divide the attention heads or the key-value heads. The last two frameworks also take a "
+        "multiple of the key-value heads.",
         "The same under any other framework.",
         heads.heads_ulysses,
     ),
@@ -65,8 +68,8 @@ RULES = (
         "BATCH_DP",
         "The micro batch (1 if unstated) times dp doesn't divide the global batch. Or, with "
         "virtual stages under `megatron`, a step has fewer micro batches than pp.",
-        "The first under `maxtext`, which can give a device part of a sequence. With virtual "
-        "stages under `megatron`, pp doesn't divide a step's micro batches.",
+        "The first under `maxtext` or on a TPU, where a device's batch may be a fraction. With "
+        "virtual stages under `megatron`, pp doesn't divide a step's micro batches.",
         world.batch_dp,
     ),
     Rule(
@@ -78,7 +81,8 @@ RULES = (
     Rule(
         "PRECISION_ACCELERATOR",
         "Full training in FP8 or FP4, on an accelerator that lacks it.",
-        "The same without a recipe, or in the other modes. BF16 on an accelerator that lacks it.",
+        "The same without a recipe, in the other modes, or where only the stored weights have "
+        "that format (`FP8_W8A16`, or gpt-oss in MXFP4). BF16 on an accelerator that lacks it.",
         facts.precision_accelerator,
     ),
     Rule(

@@ -39,6 +39,10 @@ class Run:
         self.tp, self.pp, self.cp, self.ep = snapshot.trainer_sharding_scheme.degrees
 
     @property
+    def model_type(self) -> str:
+        return self.model.model_type or self.snapshot.model_type
+
+    @property
     def dp(self) -> int:
         """The data-parallel ranks; 0 if the other degrees don't divide the accelerators."""
         dp, left = divmod(self.world, self.tp * self.pp * self.cp)

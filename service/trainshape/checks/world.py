@@ -20,8 +20,9 @@ def world_size(run: Run) -> Problem | None:
     # FSDP shards over the context-parallel ranks too.
     if group and (ranks := run.dp * run.cp) % group:
         text = f"shard groups of {group} don't divide the {count(ranks, 'rank')} that shard a copy"
-        # DeepSpeed's hpZ cuts its groups from all ranks, whatever the other degrees are.
-        severity = error_if(run.world % group != 0)
+        # DeepSpeed's hpZ cuts its groups from all ranks, and shrinks one that is too large.
+        hpz_fails = run.world % min(group, run.world) != 0
+        severity = error_if(hpz_fails or run.framework in ("megatron", "torchtitan"))
         return Problem(severity, _SHARD_GROUP, text, (divisor_of(ranks, _SHARD_GROUP),))
     return None
 
@@ -52,8 +53,8 @@ def batch_dp(run: Run) -> Problem | None:
         each = f", each with a micro batch of {micro}" if run.recipe.micro_batch_size else ""
         ranks = count(dp, "data-parallel rank")
         text = f"a global batch of {batch} is no multiple of {step} ({ranks}{each})"
-        # MaxText takes a fraction of a sequence for each device.
-        certain = run.framework != "maxtext"
+        # MaxText, and other trainers for TPUs, take a fraction of a sequence for each device.
+        certain = run.framework != "maxtext" and run.accelerator.vendor != "GOOGLE"
     else:
         text = (
             f"a global batch of {batch} gives each pipeline {batch // step} micro batches, and "
