@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from trainshape.domain.errors import quote
 from trainshape.manifest.messages import EntryReader, expected
@@ -16,7 +17,10 @@ VERSIONS_KEYS = ("trainingShapeVersions", "training_shape_versions")
 # Their version ids are random letters and digits.
 _VERSION = re.compile(r"(.+)/versions/[^/]+")
 _UNDERSCORED = re.compile(r"_([a-z])")
-_SNAPSHOT_KEYS = frozenset(field.json_name for field in pb.Snapshot.DESCRIPTOR.fields)
+_VERSION_KEYS = frozenset({"snapshot", "validated", "latestValidated", "public"})
+_MIN_TOTAL = "minTotalAcceleratorCount"
+_OUR_KEYS = frozenset(field.json_name for field in pb.Snapshot.DESCRIPTOR.fields)
+_SNAPSHOT_KEYS = (_OUR_KEYS - {"recipe"}) | {_MIN_TOTAL}
 _SCHEME_KEYS = frozenset(field.json_name for field in pb.ShardingScheme.DESCRIPTOR.fields)
 _DESCRIPTIVE_KEYS = frozenset({"name", "displayName", "description", "createTime", "updateTime"})
 # Enums there and text here. As text, WEIGHT_PRECISION_UNSPECIFIED would count as quantized.
@@ -51,13 +55,18 @@ class Listing:
         if not (latest and reader.scalar(latest, ".latest_validated", read_flag)):
             return
         self._taken.add(match[1])
+        self._only(_VERSION_KEYS, node)
+        snapshot = self._snapshot(version.get("snapshot", Node(None, node.line)), reader)
+        minimum = snapshot.value.pop(_MIN_TOTAL, None) if isinstance(snapshot.value, dict) else None
         shape = {
             "name": Node(match[1], name.line),
             # Proto3 JSON leaves false out.
             "public": version.get("public", Node("false", node.line)),
-            "snapshot": self._snapshot(version.get("snapshot", Node(None, node.line)), reader),
+            "snapshot": snapshot,
         }
         fields = reader.message(Node(shape, node.line), "", pb.CatalogShape.DESCRIPTOR) or {}
+        if minimum and not _is_unset(minimum):
+            self._replicate(fields["snapshot"], minimum, reader)
         fields["evidence"] = pb.Evidence(
             kind=pb.Evidence.PUBLISHED, uri=match[0], note="validated by Fireworks"
         )
@@ -94,7 +103,28 @@ class Listing:
             elif key in snapshot and str(snapshot[key].value).isdigit():
                 path = f".snapshot.{pb.Snapshot.DESCRIPTOR.fields_by_camelcase_name[key].name}"
                 reader.refuse(snapshot[key], path, "is a number; save the listing with enum names")
+        # Proto3 JSON leaves 0 out, and their SDK reads that as one node.
+        nodes = snapshot.get("nodeCount", Node(None, node.line))
+        if nodes.value in (None, "0"):
+            snapshot["nodeCount"] = Node("1", nodes.line)
         return node
+
+    def _replicate(self, snapshot: dict[str, Any], minimum: Node, reader: EntryReader) -> None:
+        """Their counts are of one data-parallel replica, and ours are of the whole job."""
+        path = ".snapshot.min_total_accelerator_count"
+        total = reader.scalar(minimum, path, read_count) or 0
+        nodes, width = snapshot.get("node_count") or 0, snapshot.get("accelerator_count") or 0
+        if total < 0:
+            reader.refuse(minimum, path, f"must not be negative, not {total}")
+        if min(nodes, width) < 1 or total <= nodes * width:
+            return
+        replica = f"{nodes} x {width} accelerators"
+        if total % (nodes * width):
+            reader.refuse(minimum, path, f"{total} is no whole number of replicas of {replica}")
+        else:
+            snapshot["node_count"] = total // width
+            change = f"the shape takes {total // width} nodes: one replica has only {replica}"
+            self._builder.warn(minimum.line, _MIN_TOTAL, f"is {total}, so {change}")
 
     def _only(self, known: frozenset[str], node: Node) -> Node:
         """Their API gains fields, so an unknown key is a warning, given once."""

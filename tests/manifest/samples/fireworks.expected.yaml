@@ -24,7 +24,7 @@ shapes:
       base_model: accounts/fireworks/models/qwen3-8b
       trainer_mode: LORA_TRAINER
       accelerator_type: NVIDIA_H200_141GB
-      node_count: 1
+      node_count: 2
       accelerator_count: 2
       max_supported_context_length: 65536
       base_model_weight_precision: NF4
