@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from google.protobuf import descriptor_pb2 as pb
 
-from scripts import python_reference
+from scripts import check_reference, python_reference
 from scripts.protos import ROOT, Proto, map_entry, read_protos
 from trainshape.cli.app import build
 from trainshape.server.rpc.policy import Confinement, declared
@@ -16,6 +16,8 @@ _FILES = [
     "catalog",
     "planning",
     "resources",
+    "checks",
+    "memory",
     "slots",
     "launch",
     "mesh",
@@ -36,6 +38,7 @@ def pages() -> dict[str, str]:
         "api.md": _api([protos[name] for name in _FILES]),
         "errors.md": _errors(protos["errors"]),
         "commands.md": _commands(),
+        "checks.md": [check_reference.page()],
         "python.md": [_GENERATED.format("the docstrings"), *python_reference.page()],
     }
     return {name: "\n".join(lines).strip() + "\n" for name, lines in texts.items()}

@@ -12,6 +12,7 @@ revision = "0002"
 down_revision = "0001"
 
 JSON = sa.Text().with_variant(JSONB(), "postgresql")
+TEXT = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 PAGE = 2000
 
 Row = Mapping[Any, Any]
@@ -116,4 +117,14 @@ def upgrade() -> None:
         base_model_weight_precision trainer_image_tag deployment_image_tag pipeline_parallelism
         context_parallelism expert_parallelism sequence_parallelism labels evidence_uri
         evidence_note evidence_tokens_per_second_per_accelerator""",
+    )
+    for name, kind, default in (("folded_framework", TEXT, ""), ("max_lora_rank", sa.Integer, "0")):
+        op.add_column("versions", sa.Column(name, kind, nullable=False, server_default=default))
+    stated_rank = sa.text("max_lora_rank > 0")
+    op.create_index(
+        "versions_by_lora_rank",
+        "versions",
+        ["max_lora_rank"],
+        sqlite_where=stated_rank,
+        postgresql_where=stated_rank,
     )

@@ -149,7 +149,8 @@ def test_correcting_a_model_corrects_its_shapes_without_a_new_version(client):
 def test_a_model_whose_new_head_count_breaks_a_live_shape_is_warned_of(client):
     apply(client, shape("a", trainer_sharding_scheme={"tensor_parallelism": 8}))
     (warning,) = apply(client, models=[{"base_model": MODEL, "num_attention_heads": 12}]).warnings
-    assert f"{V1} is still in use, but tp 8 does not divide the 12 attention heads" in warning
+    assert warning.startswith("HEADS_TP: tp = 8 does not divide the model's 12 attention heads")
+    assert f"{V1} is still in use" in warning
 
 
 def test_so_is_a_version_that_a_pin_or_a_revocation_could_bring_back(client):
@@ -157,11 +158,11 @@ def test_so_is_a_version_that_a_pin_or_a_revocation_could_bring_back(client):
         apply(client, shape("a", trainer_sharding_scheme={"tensor_parallelism": tp}))
     client.revoke_versions(names=[version_name("a", 2)])
     (warning,) = apply(client, models=[{"base_model": MODEL, "num_attention_heads": 6}]).warnings
-    assert warning.startswith(f"{V1} is still in use")
+    assert f"{V1} is still in use" in warning
 
 
 def test_a_new_accelerator_can_be_used_at_once_by_any_of_its_spellings(client):
-    assert len(list(client.list_accelerators(page_size=7))) == 25
+    assert len(list(client.list_accelerators(page_size=7))) == 42
     new = {"accelerator_type": "ACME_X1", "vendor": "ACME", "aliases": ["x1 sxm"]}
     apply(client, shape("a", accelerator_type="X1-SXM"), accelerators=[new])
     assert selected(client, accelerator_type="x1_sxm") == V1

@@ -1,14 +1,16 @@
 """Filters: any text gives results or a refusal, and results agree with a plain evaluation."""
 
 import functools
+import json
 import operator
 import random
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.catalogs import refused
+from tests.support.catalogs import apply, refused, shape, version_name
 from tests.support.random_catalogs import DEPLOYMENTS, MODELS, PRECISIONS, TYPES, fill
 from tests.support.servers import LocalServer
 from trainshape.client import InvalidArgument
@@ -105,9 +107,11 @@ def test_every_scalar_field_of_a_version_can_be_filtered_on(catalog):
 
     def scalars(descriptor, path=""):
         for field in descriptor.fields:
+            if is_repeated(field):
+                continue
             if field.message_type is None or field.name == "create_time":
                 yield path + field.name
-            elif not is_repeated(field):
+            else:
                 yield from scalars(field.message_type, f"{path}{field.name}.")
 
     version = next(version for version in versions if version.validated)
@@ -169,3 +173,26 @@ def test_the_deepest_and_the_longest_filters_run(catalog):
     long = "name=x OR " * 408 + "public=true"
     for text in (deep, long):
         assert list(client.list_versions(filter=text)) == [each for each in versions if each.public]
+
+
+@pytest.mark.parametrize("key", ["team", "a.b", "k8s.io/pool-1", "$[0]", "0", 'é "x" \\ %s {}'])
+def test_a_label_is_found_by_its_exact_key(client, key):
+    apply(client, shape("a", labels={key: "é"}), shape("b", labels={f"{key}.": "é"}), shape("c"))
+    quoted = json.dumps(key, ensure_ascii=False)
+    for field in {quoted, key if re.fullmatch(r"[\w./-]+", key) else quoted}:
+        for test, expected in [("=é", "a"), (">z", "a"), ("!=é", "bc"), ('=""', "bc")]:
+            found = client.list_versions(filter=f"snapshot.labels.{field}{test}")
+            assert [each.name for each in found] == list(map(version_name, expected))
+
+
+def test_a_recipe_can_be_filtered_on(client):
+    recipe = {"data_sharding": "ZERO3", "offload_optimizer": True, "micro_batch_size": 4}
+    apply(client, shape("a", recipe=recipe), shape("b", labels={"micro_batch_size": "4"}))
+    for test, name in [
+        ("data_sharding=zero3", "a"),
+        ('data_sharding=""', "b"),
+        ("offload_optimizer=true", "a"),
+        ("micro_batch_size>2", "a"),
+    ]:
+        (found,) = client.list_versions(filter=f"snapshot.recipe.{test}")
+        assert found.name == version_name(name)

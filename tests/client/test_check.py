@@ -24,6 +24,7 @@ VERSION = {
     "public": True,
     "evidence": {"kind": "PUBLISHED"},
 }
+LORA_16 = {"snapshot": snapshot(trainer_mode="LORA_TRAINER", recipe={"max_lora_rank": 16})}
 
 
 class Liar(selection_pb2_grpc.SelectionServiceServicer, planning_pb2_grpc.PlanningServiceServicer):
@@ -58,6 +59,10 @@ def liar():
 @pytest.mark.parametrize(
     ("job", "answer", "field"),
     [
+        ({"framework": "megatron"}, {}, "framework"),
+        ({"lora_rank": 17}, {"version": LORA_16}, "lora_rank"),
+        ({"trainer_role": "REFERENCE"}, {"version": LORA_16}, "trainer_role"),
+        ({"allow_lora_reference": True}, {"version": LORA_16}, "trainer_role"),
         ({"base_model": "other"}, {}, "base_model"),
         ({"base_model": "other"}, {"match": "COMPATIBLE"}, "base_model"),
         ({"trainer_role": "REFERENCE"}, {}, "trainer_role"),

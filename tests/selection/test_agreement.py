@@ -20,28 +20,56 @@ from trainshape.wire.selection import read_selection
 pytestmark = pytest.mark.slow
 
 
+def family(model, models):
+    """The model and its registered ancestors, nearest first."""
+    parent = models.get(model.derived_from)
+    return [model, *(family(parent, models) if parent else [])]
+
+
+def first_stated(field, models):
+    return next(filter(None, (getattr(each, field) for each in models)), 0)
+
+
 def match_rank(request, snapshot, models):
-    model = models.get(request.base_model, request.model)
-    lineage, parent = [], model.derived_from
-    while parent:
-        lineage.append(parent)
-        parent = models[parent].derived_from if parent in models else ""
     if snapshot.base_model == request.base_model:
         return 1
+    model, *parents = family(models.get(request.base_model, request.model), models)
+    lineage = [each.derived_from for each in (model, *parents) if each.derived_from]
     tp = max(snapshot.trainer_sharding_scheme.tensor_parallelism, 1)
     if snapshot.base_model in lineage:
         tuned = [model, *(models[name] for name in lineage[:-1])]
-        sizes = [each.parameter_count for each in tuned if each.parameter_count][:1]
-        heads = [each.num_attention_heads for each in tuned if each.num_attention_heads][:1]
-        largest = 1.5 * snapshot.parameter_count or float("inf")
-        fits = all(size <= largest for size in [*sizes, request.model.parameter_count])
-        if fits and not any(count % tp for count in [*heads, request.model.num_attention_heads]):
+        size = max(first_stated("parameter_count", tuned), request.model.parameter_count)
+        heads = [first_stated("num_attention_heads", tuned), request.model.num_attention_heads]
+        limits = [snapshot.parameter_count]
+        if (own := models.get(snapshot.base_model)) and not own.parameter_count:
+            limits.append(first_stated("parameter_count", family(own, models)))
+        fits = all(size <= 1.5 * limit for limit in limits if limit)
+        if fits and not any(count % tp for count in heads):
             return 2
-    if request.allow_compatible and model.model_type and model.parameter_count:
-        size = Fraction(snapshot.parameter_count, model.parameter_count)
-        if snapshot.model_type == model.model_type and 1 <= size <= 1.5:
-            return None if model.num_attention_heads % tp else 3
+    sources = [model, request.model, *parents] if lineage else [model]
+    kind, size, heads = (
+        first_stated(field, sources)
+        for field in ("model_type", "parameter_count", "num_attention_heads")
+    )
+    if request.allow_compatible and snapshot.model_type == kind and size:
+        return (
+            3 if 1 <= Fraction(snapshot.parameter_count, size) <= 1.5 and heads % tp == 0 else None
+        )
     return None
+
+
+def cannot_run(snapshot, models):
+    """The only error that a random catalog holds is of ep."""
+    known = family(models.get(snapshot.base_model, pb.Model()), models)
+    experts, ep = (
+        first_stated("num_experts", known),
+        snapshot.trainer_sharding_scheme.expert_parallelism,
+    )
+    return ep > 1 and bool(experts % ep if experts else first_stated("hidden_size", known))
+
+
+def takes_lora(r):
+    return r.allow_lora_reference and r.trainer_role == r.REFERENCE and not r.lora_rank
 
 
 def is_candidate(r, version):
@@ -58,7 +86,10 @@ def is_candidate(r, version):
     }
     return all(
         [
-            s.trainer_mode == (pb.LORA_TRAINER if r.lora_rank else role_mode),
+            s.trainer_mode == (pb.LORA_TRAINER if r.lora_rank else role_mode)
+            or (s.trainer_mode == pb.LORA_TRAINER and takes_lora(r)),
+            r.lora_rank <= (s.recipe.max_lora_rank or 99),
+            r.framework.upper() in ("", s.recipe.framework.upper()),
             s.max_supported_context_length >= r.max_seq_len,
             s.accelerator_type in (types or [s.accelerator_type]),
             s.accelerator_type not in r.excluded_accelerator_types,
@@ -94,7 +125,15 @@ def brute_force(request, versions, models):
     found.sort(key=lambda v: v.snapshot.base_model_weight_precision in QUANTIZED)
     for name in reversed([request.accelerator_type, *request.alternative_accelerator_types]):
         found.sort(key=lambda v: v.snapshot.accelerator_type != name)
+    found.sort(key=lambda v: v.snapshot.trainer_mode == pb.LORA_TRAINER)
+    found.sort(key=lambda v: cannot_run(v.snapshot, models))
     found.sort(key=lambda v: match_rank(request, v.snapshot, models))
+    if takes_lora(request):
+        found.sort(
+            key=lambda v: (
+                v.snapshot.trainer_mode == pb.LORA_TRAINER or cannot_run(v.snapshot, models)
+            )
+        )
     return [version.name for version in found]
 
 

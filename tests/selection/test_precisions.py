@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.catalogs import apply, selected, shape, version_name
-from trainshape.selection.precisions import is_quantized
+from trainshape.domain.precisions import is_quantized
 
 QUANTIZED = """W4A16 w8a8 W16A8 w4a16-g32 QLORA_4BIT 8-bit 4bit-bf16 FP8 MXFP8 NVFP4 MXFP4 FP8_MM_V2
     INT8 int4_g32 uint4 NF4 nf4-bf16 float8_e4m3fn F8_E4M3 e5m2 Q4_K_M IQ2_XS AWQ gptq-g32 qlora

@@ -4,7 +4,16 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.support.catalogs import MODEL, apply, refused, selected, shape, shape_name, version_name
+from tests.support.catalogs import (
+    MODEL,
+    apply,
+    refused,
+    selected,
+    shape,
+    shape_name,
+    snapshot,
+    version_name,
+)
 from tests.support.servers import LocalServer
 from trainshape.client import NotFound, NoTrainingConfiguration, PermissionDenied, Unauthenticated
 from trainshape.domain.callers import Caller, Role
@@ -17,7 +26,7 @@ from trainshape.wire.rpcs import CATALOG, PLANNING, SELECTION
 METHODS = [method for service in (CATALOG, SELECTION, PLANNING) for method in service.methods]
 MIN_ROLE = {
     "reader": "SelectShape BatchSelectShapes ResolveSlots PlanLaunch PlanUnshard PlanBatches "
-    "GetVersion ListVersions ListAccelerators ListModels GetCoverage",
+    "GetVersion ListVersions ListAccelerators ListModels GetCoverage CheckShape",
     "operator": "ExplainSelection ListDemand ListEvents WatchCatalog ExportCatalog",
     "editor": "CreateVersion ValidateVersion RevokeVersions ApplyCatalog",
 }
@@ -40,7 +49,10 @@ def server(loop, new_database, tmp_path_factory):
         shape("rival/open", node_count=4),
         shape("rival/open-draft", base_model="rival/unreleased", evidence=None),
         shape("rival/pulled-draft", base_model="rival/unreleased", evidence=None),
-        models=[{"base_model": name} for name in (MODEL, "rival/secret", "rival/unreleased")],
+        models=[
+            {"base_model": name, "num_attention_heads": 28}
+            for name in (MODEL, "rival/secret", "rival/unreleased")
+        ],
     )
     editor.revoke_versions(names=[version_name("rival/pulled-draft")])
     yield server
@@ -178,3 +190,20 @@ def test_a_tokens_file_as_windows_saves_it(tmp_path):
     text = f"- name: 007\r\n  role: Reader\r\n  sha256: {'1E' * 32}\r\n  account: 1.10\r\n"
     (tmp_path / "tokens.yaml").write_bytes(text.encode("utf-8-sig"))
     assert read_tokens(tmp_path / "tokens.yaml") == {"1e" * 32: Caller("007", Role.READER, "1.10")}
+
+
+def test_a_check_treats_a_model_that_the_caller_may_not_see_as_unregistered(server):
+    def findings(caller, name, model=None):
+        tp8 = snapshot(base_model=name, trainer_sharding_scheme={"tensor_parallelism": 8})
+        return str(as_caller(server, caller).check_shape(snapshot=tp8, model=model))
+
+    assert "HEADS_TP" in findings("acme", MODEL)
+    for name, model, sign in [
+        ("rival/secret", None, "HEADS_TP"),
+        ("mine", {"derived_from": "rival/secret"}, "HEADS_TP"),
+        ("Rival/Secret", None, "rival/secret"),
+    ]:
+        assert sign in findings("reader", name, model)
+        assert sign not in findings("acme", name, model)
+    absent = findings("acme", "rival/absent")
+    assert findings("acme", "rival/secret") == absent.replace("absent", "secret")

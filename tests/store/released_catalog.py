@@ -10,8 +10,10 @@ NOW = 1_767_225_600_000_000
 
 
 def answers(client):
-    lists = ("versions", "accelerators", "models", "events", "demand")
+    lists = ("versions", "models", "events", "demand")
     found = {name: list(map(MessageToDict, getattr(client, f"list_{name}")())) for name in lists}
+    # The list of accelerators also has those that a release packages, so compare what is stored.
+    found["accelerators"] = list(map(MessageToDict, client.export_catalog().catalog.accelerators))
     found["replays"] = [
         client.explain_selection(request=each.request, revision=revision).selection.version.name
         for each in client.list_demand()

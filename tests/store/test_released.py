@@ -48,6 +48,9 @@ def test_a_released_database_answers_as_it_did_and_takes_writes(
     for name, value in recorded.items():
         assert holds(found[name], value), name
     assert any(recorded["replays"])
+    listed = {each.accelerator_type: set(each.aliases) for each in client.list_accelerators()}
+    for each in recorded["accelerators"]:
+        assert listed[each["acceleratorType"]] >= set(each.get("aliases", ()))
 
     # Digests have not moved, and the file's format still reads.
     assert not client.apply_catalog(catalog=load([release / "export.yaml"]).catalog).changes

@@ -8,7 +8,9 @@ ACCOUNTS = ["a", "a-b", "b"]
 SHAPES = [f"{account}/s{number}" for account in ACCOUNTS for number in range(24)]
 DEPLOYMENTS = ["d", "d/versions/1", "d/versions/12", "D/versions/1", "d2/versions/1", "_"]
 PRECISIONS = ["", "", "BF16", "bf16", "FP8", "fp32", "É4", "é4", "W4A16", "bf16-mixed"]
+FRAMEWORKS = ["", "megatron", "Megatron", "É"]
 QUANTIZED = ["FP8", "W4A16"]
+LORA_REFERENCE = {"trainer_role": "REFERENCE", "allow_lora_reference": True}
 
 
 def random_model(rng, name):
@@ -17,6 +19,8 @@ def random_model(rng, name):
         "model_type": rng.choice(["", "llama", "llama", "qwen"]),
         "parameter_count": rng.choice([0, 100, 101, 150, 151]),
         "num_attention_heads": rng.choice([0, 4, 8]),
+        # An ep above 1 can't run on a dense model, or on three experts.
+        **rng.choice([{}, {}, {"hidden_size": 8}, {"num_experts": 3}, {"num_experts": 4}]),
         "derived_from": rng.choice(["", *MODELS[: MODELS.index(name)]]),
     }
 
@@ -27,6 +31,8 @@ def random_shape(rng, name):
         "uri": "u",
         "tokens_per_second_per_accelerator": rng.choice([0, 1.5, 2]),
     }
+    recipe = {"framework": rng.choice(FRAMEWORKS), "max_lora_rank": rng.choice([0, 1, 8, 16])}
+    recipe = recipe if rng.random() < 0.5 else None
     return shape(
         name,
         public=rng.random() < 0.7,
@@ -41,7 +47,11 @@ def random_shape(rng, name):
         max_supported_context_length=rng.choice([10, 20, 30]),
         base_model_weight_precision=rng.choice(PRECISIONS),
         deployment_shape_version=rng.choice(["", *DEPLOYMENTS]),
-        trainer_sharding_scheme={"tensor_parallelism": rng.choice([0, 1, 2, 4])},
+        trainer_sharding_scheme={
+            "tensor_parallelism": rng.choice([0, 1, 2, 4]),
+            "expert_parallelism": rng.choice([0, 2]) if not recipe else 0,
+        },
+        recipe=recipe,
     )
 
 
@@ -70,7 +80,8 @@ def random_request(rng):
     facts = {**random_model(rng, MODELS[-1]), "base_model": ""}
     optional = {
         "trainer_role": rng.choice(["POLICY", "REFERENCE"]),
-        "lora_rank": 8,
+        "lora_rank": rng.choice([1, 2, 8, 9, 16, 17]),
+        "framework": rng.choice(FRAMEWORKS),
         "max_seq_len": rng.choice([1, 10, 11, 20, 29, 30, 31]),
         "accelerator_type": rng.choice(TYPES),
         "alternative_accelerator_types": rng.choices(TYPES, k=2),
@@ -90,5 +101,6 @@ def random_request(rng):
         "allow_compatible": rng.random() < 0.5,
         "model": {**facts, "num_attention_heads": rng.choice([0, 2, 6])},
         "ranking": rng.choice(["FEWEST_ACCELERATORS", "SMALLEST_CONTEXT", "HIGHEST_THROUGHPUT"]),
+        **rng.choice([{}, {}, {"allow_lora_reference": True}, LORA_REFERENCE]),
         **dict(rng.sample(sorted(optional.items()), rng.randint(0, 3))),
     }

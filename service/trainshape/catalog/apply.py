@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from trainshape.catalog.findings import newly_impossible, review_entries
 from trainshape.catalog.transaction import WriteOptions, transaction
 from trainshape.domain import names
 from trainshape.domain.accelerators import Accelerator, AcceleratorDirectory, spelling_key
@@ -10,16 +11,16 @@ from trainshape.domain.catalogs import Catalog, CatalogShape, check_catalog
 from trainshape.domain.changes import Action, Change, Outcome, differences
 from trainshape.domain.errors import quote, refuse
 from trainshape.domain.lifecycle import Shape
-from trainshape.domain.models import Model
-from trainshape.domain.snapshots import digest_of, snapshot_violations
-from trainshape.domain.versions import State
+from trainshape.domain.models import Model, with_descendants
+from trainshape.domain.snapshots import digest_of
+from trainshape.domain.versions import State, Version
 from trainshape.store.database import Session
 
 _Entry = TypeVar("_Entry", Accelerator, Model)
 
 
 def apply_catalog(
-    session: Session, options: WriteOptions, catalog: Catalog, prune: bool
+    session: Session, options: WriteOptions, catalog: Catalog, prune: bool, strict: bool = False
 ) -> Outcome:
     with transaction(session, options) as write:
         known = write.reader.reference()
@@ -28,7 +29,7 @@ def apply_catalog(
         accelerators, accelerator_changes = _upserts(
             "accelerators",
             {each.accelerator_type: each for each in catalog.accelerators},
-            known.accelerators.by_type,
+            known.accelerators.stated,
         )
         models, model_changes = _upserts(
             "models", {each.base_model: each for each in catalog.models}, known.models
@@ -41,15 +42,27 @@ def apply_catalog(
         accounts = {names.account_of(name) for name in listed} if prune else set()
         left_out = sorted(set(write.writer.live_shapes_in(accounts)).difference(listed))
         corrected = {model.base_model: model for model in models}
-        shapes = write.writer.load_shapes([*listed, *left_out, *write.writer.shapes_of(corrected)])
+        heirs = with_descendants(set(corrected), reference.models.values())
+        on_changed_facts = [
+            *write.writer.shapes_where("base_model", heirs),
+            *write.writer.shapes_where(
+                "accelerator_type", [a.accelerator_type for a in accelerators]
+            ),
+        ]
+        shapes = write.writer.load_shapes([*listed, *left_out, *on_changed_facts])
 
         for name in left_out:
             shapes[name].prune()
         for entry in catalog.shapes:
             model = reference.models.get(entry.snapshot.base_model)
             warnings += _apply_shape(shapes[entry.name], entry, model)
-        for shape in shapes.values():
-            warnings += _follow_models(shape, corrected)
+        warnings += review_entries(catalog.shapes, shapes, reference, strict)
+        stored: list[Version] = []
+        for shape in (shapes[name] for name in sorted(set(on_changed_facts))):
+            for name in {each.snapshot.base_model for each in shape.stored} & corrected.keys():
+                shape.follow_model(corrected[name])
+            stored += shape.versions[: len(shape.stored)]
+        warnings += newly_impossible(stored, known, reference)
         outcome = write.finish(
             shapes.values(), accelerators, models, accelerator_changes + model_changes
         )
@@ -93,18 +106,6 @@ def _apply_shape(shape: Shape, entry: CatalogShape, model: Model | None) -> Iter
             f"{latest.name} is still selected, though the file gives its shape no evidence; "
             f"to withdraw it, run `trainshape revoke {latest.name}`"
         )
-
-
-def _follow_models(shape: Shape, corrected: Mapping[str, Model]) -> Iterator[str]:
-    """Give the shape its models' new facts. Yields warnings."""
-    for name in {version.snapshot.base_model for version in shape.stored} & corrected.keys():
-        shape.follow_model(corrected[name])
-    # Older versions too: a pin selects them, and a revocation falls back on them.
-    for version in shape.versions[: len(shape.stored)]:
-        model = corrected.get(version.snapshot.base_model)
-        if model and version.state is not State.REVOKED:
-            for violation in snapshot_violations(version.snapshot, model, "snapshot"):
-                yield f"{version.name} is still in use, but tp {violation.description}; revoke it"
 
 
 def _spelling_warnings(

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from trainshape.catalog.transaction import WriteOptions, transaction
+from trainshape.checks.review import as_violations, review
 from trainshape.domain import names
+from trainshape.domain.catalogs import Reference
 from trainshape.domain.changes import Outcome
 from trainshape.domain.errors import invalid_request, refuse
 from trainshape.domain.filters import parse_filter
@@ -23,7 +25,8 @@ def create_version(
         (shape,) = write.writer.load_shapes([parent]).values()
         model = reference.models.get(snapshot.base_model)
         version = shape.add(snapshot, digest_of(snapshot), model)
-        return write.finish([shape])._replace(version=version)
+        warnings = _review(snapshot, reference, is_new=version.number > len(shape.stored))
+        return write.finish([shape])._replace(version=version, warnings=warnings)
 
 
 def validate_version(
@@ -33,8 +36,18 @@ def validate_version(
     refuse(evidence_violations(evidence, "evidence"))
     with transaction(session, options) as write:
         (shape,) = write.writer.load_shapes([shape_name]).values()
+        is_new = not shape.find(number).validate_revision
         version = shape.validate(number, evidence, reinstate=reinstate)
-        return write.finish([shape])._replace(version=version)
+        warnings = _review(version.snapshot, write.reader.reference(), is_new=is_new)
+        return write.finish([shape])._replace(version=version, warnings=warnings)
+
+
+def _review(snapshot: Snapshot, reference: Reference, *, is_new: bool) -> list[str]:
+    """Its warnings. Only what is created, or validated for the first time, can be refused."""
+    refused, warned = review(snapshot, reference)
+    if is_new:
+        refuse(as_violations(refused))
+    return list(map(str, refused + warned))
 
 
 def revoke_versions(

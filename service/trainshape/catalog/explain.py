@@ -1,11 +1,13 @@
 """Why a job gets what it gets, now or at an earlier revision."""
 
 from trainshape.catalog.replay import Replay
+from trainshape.domain.catalogs import Reference
 from trainshape.domain.changes import check_revision
 from trainshape.domain.jobs import Job, canonical_job, criteria_of
+from trainshape.domain.spelling import ModelNames
 from trainshape.selection.constraints import failures
 from trainshape.selection.diagnosis import Explanation, nearest_first
-from trainshape.selection.hints import hints
+from trainshape.selection.hints import Hint, hints
 from trainshape.selection.ranking import Answer, Verdict
 from trainshape.store.database import Session
 from trainshape.store.reader import Reader
@@ -25,4 +27,14 @@ def explain(session: Session, job: Job, revision: int | None) -> Explanation:
     verdicts = [Verdict(choice.version, []) for choice in choices]
     verdicts += nearest_first(job, (verdict for verdict in judged if verdict.failed))
     found = [] if choices else hints(criteria, related, lambda job: bool(replay.choice(job)))
-    return Explanation(Answer(choices, reader.revision), verdicts, found)
+    similar = "" if related else _similar_model(reader, replay.reference, job)
+    if similar and replay.choice(respelt := job._replace(base_model=similar, model=None)):
+        found.append(Hint(f"available for the model {similar}", respelt))
+    return Explanation(Answer(choices, reader.revision), verdicts, found, similar)
+
+
+def _similar_model(reader: Reader, reference: Reference, job: Job) -> str:
+    if job.base_model in reference.models:
+        return ""
+    # Not every model that has a shape is registered.
+    return ModelNames({*reference.models, *reader.models_named_for("")}).nearest(job.base_model)

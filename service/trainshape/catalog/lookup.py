@@ -3,8 +3,11 @@
 import functools
 from bisect import bisect_left
 
+from trainshape.checks.review import faults_of
 from trainshape.domain.catalogs import Reference
 from trainshape.domain.jobs import Criteria, Job, Ranking, canonical_job, criteria_of
+from trainshape.domain.versions import Version
+from trainshape.selection.ranking import Faults
 from trainshape.store.reader import Reader
 
 _MAX_PREPARED_JOBS = 2048
@@ -15,27 +18,42 @@ _ANY_RANKING = Ranking.FEWEST_ACCELERATORS
 class Lookup:
     def __init__(self, reader: Reader) -> None:
         self.reference = reader.reference()
-        prepare = functools.partial(_prepare, self.reference, reader.context_lengths())
+        self._limits = reader.context_lengths(), reader.lora_ranks()
+        self._faults: dict[str, Faults] = {}
+        prepare = functools.partial(_prepare, self.reference, *self._limits)
         self.prepare = functools.lru_cache(_MAX_PREPARED_JOBS)(prepare)
         """A job's criteria, and their `shared_filter`."""
 
+    def shared_filter(self, criteria: Criteria) -> Criteria:
+        return _shared_filter(criteria, *self._limits)
 
-def _prepare(reference: Reference, lengths: list[int], job: Job) -> tuple[Criteria, Criteria]:
+    def faults(self, version: Version) -> Faults:
+        """Found when asked for, not stored: they follow the facts, and each release's rules."""
+        found = self._faults.get(version.digest)
+        if found is None:
+            found = self._faults[version.digest] = faults_of(version.snapshot, self.reference)
+        return found
+
+
+def _prepare(
+    reference: Reference, lengths: list[int], ranks: list[int], job: Job
+) -> tuple[Criteria, Criteria]:
     criteria = criteria_of(canonical_job(job, reference.accelerators), reference)
-    return criteria, shared_filter(criteria, lengths)
+    return criteria, _shared_filter(criteria, lengths, ranks)
 
 
-def shared_filter(criteria: Criteria, context_lengths: list[int]) -> Criteria:
+def _shared_filter(criteria: Criteria, lengths: list[int], lora_ranks: list[int]) -> Criteria:
     """Criteria that match the same rows, in a form that other jobs share: the cache's key.
 
     Only what is known not to matter is dropped, so a new constraint is part of the key.
     """
     job = criteria.job
-    index = bisect_left(context_lengths, job.max_seq_len)
-    length = context_lengths[index] if index < len(context_lengths) else _LONGER_THAN_ANY
-    shared = job._replace(
-        max_seq_len=length, lora_rank=min(job.lora_rank, 1), model=None, ranking=_ANY_RANKING
-    )
+    # The least rank that the same stated limits admit.
+    below = bisect_left(lora_ranks, job.lora_rank)
+    rank = lora_ranks[below - 1] + 1 if below else min(job.lora_rank, 1)
+    index = bisect_left(lengths, job.max_seq_len)
+    length = lengths[index] if index < len(lengths) else _LONGER_THAN_ANY
+    shared = job._replace(max_seq_len=length, lora_rank=rank, model=None, ranking=_ANY_RANKING)
     return Criteria(shared, *criteria[1:])
 
 

@@ -51,7 +51,8 @@ def list_versions(
 
 def list_accelerators(reader: Reader, page: PageRequest) -> Page[Accelerator]:
     pager = Pager(page, "accelerators")
-    rest = [each for name, each in reader.accelerators().by_type.items() if [name] > pager.after]
+    found = sorted(reader.accelerators().by_type.items())
+    rest = [each for name, each in found if [name] > pager.after]
     return pager.page(rest, lambda accelerator: [accelerator.accelerator_type])
 
 
@@ -89,7 +90,7 @@ def export_catalog(reader: Reader) -> Catalog:
             shapes.append(CatalogShape(shape, version.public, version.snapshot, version.evidence))
     shapes.sort(key=lambda shape: shape.name)
     reference = reader.reference()
-    accelerators = list(reference.accelerators.by_type.values())
+    accelerators = list(reference.accelerators.stated.values())
     return Catalog(accelerators, list(reference.models.values()), shapes)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 
-from trainshape.catalog.lookup import shared_filter
+from trainshape.catalog.lookup import Lookup
 from trainshape.domain.jobs import Criteria, Job, criteria_of
 from trainshape.domain.versions import Version
 from trainshape.selection.ranking import Choice, rank
@@ -17,7 +17,8 @@ class Replay:
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self.reference, self._context_lengths = reader.reference(), reader.context_lengths()
+        self._lookup = Lookup(reader)
+        self.reference = self._lookup.reference
         self._fitting = functools.lru_cache(_CACHED_FILTERS)(
             lambda shared: reader.found_by(candidates.fitting_versions(reader.revision, shared))
         )
@@ -25,7 +26,8 @@ class Replay:
     def choices(self, job: Job) -> list[Choice]:
         self._reader.session.raise_if_abandoned()
         criteria = criteria_of(job, self.reference)
-        return rank(criteria, self._fitting(shared_filter(criteria, self._context_lengths)))[0]
+        versions = self._fitting(self._lookup.shared_filter(criteria))
+        return rank(criteria, versions, self._lookup.faults)[0]
 
     def choice(self, job: Job) -> str:
         """The name of the version that the job gets; empty for a miss."""

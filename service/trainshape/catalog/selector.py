@@ -8,7 +8,7 @@ from trainshape.domain.errors import NoTrainingConfiguration
 from trainshape.domain.jobs import Criteria, Job
 from trainshape.selection import diagnosis
 from trainshape.selection.constraints import failures
-from trainshape.selection.ranking import Answer, Choice, Verdict, rank
+from trainshape.selection.ranking import Answer, Choice, Verdict
 from trainshape.store.candidates import describe_filter
 from trainshape.telemetry.logs import Logger
 from trainshape.telemetry.metrics import Metrics
@@ -53,8 +53,7 @@ class Selector:
     ) -> list[tuple[Criteria, list[Choice]]]:
         ranked = []
         for job in jobs:
-            criteria, versions = await view.fitting(job)
-            choices, dropped = rank(criteria, versions)
+            criteria, choices, dropped = await view.ranked(job)
             for version, failed in dropped:
                 self._metrics.recheck_drops.inc()
                 self._log.error(

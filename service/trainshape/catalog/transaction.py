@@ -51,7 +51,7 @@ class Transaction:
         # A dry run really writes, and rolls back: its answers come from the code that serves.
         self.writer.save(accelerators, models, edited, changes, options.actor)
         if options.dry_run:
-            impact = impact_of(self.reader, replaced + edited, models, options.now)
+            impact = impact_of(self.reader, replaced + edited, models, accelerators, options.now)
             return Outcome(self.reader.revision, changes, impact)
         self.reader.session.commit()
         return Outcome(self.writer.after.revision, changes)

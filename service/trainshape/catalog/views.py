@@ -8,12 +8,14 @@ from cachetools import LRUCache
 
 from trainshape.catalog.lookup import Lookup, related_filter
 from trainshape.catalog.sharing import SharedReads
+from trainshape.domain.catalogs import Reference
 from trainshape.domain.changes import Head
 from trainshape.domain.jobs import Criteria, Job
 from trainshape.domain.versions import Version
+from trainshape.selection.ranking import Choice, Verdict, rank
 from trainshape.store import candidates
 from trainshape.store.aio import AsyncDatabase, Lane
-from trainshape.store.database import Query
+from trainshape.store.database import Query, Session
 from trainshape.store.reader import Reader
 from trainshape.telemetry.metrics import Metrics
 
@@ -21,6 +23,7 @@ _Key: TypeAlias = tuple[Callable[[int, Criteria], Query], Criteria]
 
 MAX_CACHED_ROWS = 40_000
 """About 80 MB."""
+_MAX_CACHED_ACCOUNTS = 64
 _LOOKUP_TIMEOUT_SECONDS = 10
 
 
@@ -38,16 +41,27 @@ class View:
         self._reading_lookup = SharedReads[None, Lookup]()
         self._cached = LRUCache[_Key, list[Version]](MAX_CACHED_ROWS, _cost_in_rows)
         self._reading = SharedReads[_Key, list[Version]]()
+        self._visible = LRUCache[str, Reference](_MAX_CACHED_ACCOUNTS)
+        self._reading_visible = SharedReads[str, Reference]()
 
     async def lookup(self) -> Lookup:
         if self._lookup is None:
             self._lookup = await self._reading_lookup.get(None, self._read_lookup)
         return self._lookup
 
-    async def fitting(self, job: Job) -> tuple[Criteria, list[Version]]:
-        """The job as this revision reads it, and the rows of its filter."""
-        criteria, shared = (self._lookup or await self.lookup()).prepare(job)
-        return criteria, await self._versions((candidates.fitting_versions, shared))
+    async def ranked(self, job: Job) -> tuple[Criteria, list[Choice], list[Verdict]]:
+        """The job as this revision reads it, its filter's rows in order, and any that don't fit."""
+        lookup = self._lookup or await self.lookup()
+        criteria, shared = lookup.prepare(job)
+        versions = await self._versions((candidates.fitting_versions, shared))
+        return criteria, *rank(criteria, versions, lookup.faults)
+
+    async def reference_for(self, account: str) -> Reference:
+        """The accelerators, and the models that a caller confined to this account may see."""
+        if not account:
+            return (await self.lookup()).reference
+        visible = self._visible.get(account)
+        return visible or await self._reading_visible.get(account, self._read_visible)
 
     async def related(self, criteria: Criteria) -> list[Version]:
         return await self._versions((candidates.related_versions, related_filter(criteria)))
@@ -67,6 +81,16 @@ class View:
             lambda session: Lookup(Reader(session, self.revision)),
             _LOOKUP_TIMEOUT_SECONDS,
         )
+
+    async def _read_visible(self, account: str) -> Reference:
+        reference = (await self.lookup()).reference
+
+        def read(session: Session) -> Reference:
+            return reference.restricted_to(Reader(session, self.revision).models_named_for(account))
+
+        visible = await self._database.run(Lane.QUERY, read, _LOOKUP_TIMEOUT_SECONDS)
+        self._visible[account] = visible
+        return visible
 
     async def _read_versions(self, key: _Key) -> list[Version]:
         query, criteria = key

@@ -14,9 +14,12 @@ from trainshape.cli import (
     batches,
     browse,
     changes,
+    check,
     coverage,
+    facts,
     files,
     health,
+    importing,
     launch,
     select,
     serve,
@@ -33,12 +36,15 @@ from trainshape.domain.errors import (
 )
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
+    "Before a run": [check.check, importing.import_configs],
     "Jobs": [select.select, launch.launch, slots.slots, batches.batches, unshard.unshard],
     "Reading the catalog": [
         select.explain,
         browse.list_versions,
         browse.show,
         coverage.coverage,
+        facts.accelerators,
+        facts.models,
         browse.demand,
         browse.events,
     ],

@@ -1,19 +1,25 @@
 """`apply`, `validate` and `revoke`: changing the catalog, with a preview."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Annotated, Any
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from trainshape.cli.files import CatalogPaths, CsvAccount, print_warnings
+from trainshape.cli.files import CsvAccount, known_to, print_warnings
 from trainshape.cli.options import MAX_INT64, Connection, JsonFlag, flag, number_option
 from trainshape.display.changes import print_changes, print_impact
 from trainshape.display.output import counted, print_json, progress
-from trainshape.domain.errors import FailedPrecondition, NotFound, Reason, plain
+from trainshape.domain.errors import FailedPrecondition, InvalidArgument, NotFound, Reason, plain
 from trainshape.domain.snapshots import EvidenceKind
 from trainshape.v1 import catalog_pb2 as pb
-from trainshape.v1.resources_pb2 import Catalog, Evidence
+from trainshape.v1.resources_pb2 import Evidence
+
+if TYPE_CHECKING:
+    from trainshape.client import Client
+    from trainshape.manifest import Manifest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +61,14 @@ class Write:
 
 
 def apply(
-    paths: CatalogPaths,
     write: Write,
     connection: Connection,
+    paths: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[PATH]...", help="YAML, JSON or CSV files, or folders of them."),
+    ] = None,
+    starter: Annotated[bool, flag("Instead of files: this release's starter catalog.")] = False,
+    strict: Annotated[bool, flag("Refuse a new version that has any finding.")] = False,
     prune: Annotated[bool, flag("Revoke what the files leave out of their accounts.")] = False,
     account: CsvAccount = "starter",
 ) -> None:
@@ -65,28 +76,49 @@ def apply(
 
     Example: trainshape apply examples/catalog.yaml --dry-run
     """
-    from trainshape.manifest import InvalidFiles, load
+    from trainshape import manifest
 
     def show(response: pb.ApplyCatalogResponse) -> None:
-        for warning in response.warnings:
-            typer.echo(f"warning: {plain(warning)}", err=True)
+        _print_server_warnings(response.warnings)
         print_changes(response.changes)
         if not response.changes:
             print("The catalog agrees with the files already.")
 
+    # As a variable, it may have been set for `serve`.
+    both = paths and starter and "TRAINSHAPE_STARTER" not in os.environ
+    if both or not (paths or starter):
+        raise typer.BadParameter("give either a PATH or --starter")
     with connection.client() as client:
-        # Checked here as well, since a status has room for only a few errors and no lines.
+        files = _load(paths, account, client) if paths else None
+        catalog = files.catalog if files else manifest.starter_catalog()
+        request = pb.ApplyCatalogRequest(catalog=catalog, prune=prune, strict=strict)
         try:
-            with progress("Reading and checking"):
-                models = client.list_models(page_size=1000)
-                known = Catalog(accelerators=client.list_accelerators(), models=models)
-                manifest = load(paths, account, known=known)
-        except InvalidFiles as error:
-            print_warnings(error.warnings)
+            write.send(client.apply_catalog, request, show)
+        except InvalidArgument as error:
+            # Only the server knows which versions are new, and so which findings it refuses.
+            count = int(error.metadata.get("violation_count", 0))
+            if files and count and count == len(error.violations):
+                raise manifest.InvalidFiles(map(files.locate, error.violations)) from None
             raise
-        print_warnings(manifest.warnings)
-        request = pb.ApplyCatalogRequest(catalog=manifest.catalog, prune=prune)
-        write.send(client.apply_catalog, request, show)
+
+
+def _load(paths: list[Path], account: str, client: "Client") -> "Manifest":
+    """Checked here as well, since a status has room for only a few errors and no lines."""
+    from trainshape.manifest import InvalidFiles, load
+
+    try:
+        with progress("Reading and checking"):
+            manifest = load(paths, account, known=known_to(client))
+    except InvalidFiles as error:
+        print_warnings(error.warnings)
+        raise
+    print_warnings(manifest.warnings)
+    return manifest
+
+
+def _print_server_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        typer.echo(f"warning: {plain(warning)}", err=True)
 
 
 def validate(
@@ -112,6 +144,11 @@ def validate(
     """
     if not uri and (kind or note or throughput):
         raise typer.BadParameter("new evidence needs --uri")
+
+    def show(response: pb.ValidateVersionResponse) -> None:
+        _print_server_warnings(response.warnings)
+        print(f"~ {response.version.name} (latest validated)")
+
     evidence = Evidence(
         kind=Evidence.Kind.Value(kind or EvidenceKind.RUN),
         uri=uri,
@@ -128,7 +165,7 @@ def validate(
         write.send(
             client.validate_version,
             request,
-            lambda response: print(f"~ {response.version.name} (latest validated)"),
+            show,
         )
 
 

@@ -13,6 +13,7 @@ from trainshape.display.output import counted, print_json, progress
 from trainshape.v1.resources_pb2 import Catalog
 
 if TYPE_CHECKING:
+    from trainshape.client import Client
     from trainshape.manifest import Manifest, Problem
 
 CatalogPaths = Annotated[
@@ -30,7 +31,7 @@ def lint(
 ) -> None:
     """Check catalog files without a server, and list every error by file, line and field.
 
-    It knows the built-in accelerators, and the accelerators and models in the files.
+    It knows the packaged accelerators and models, and those in the files.
 
     Example: trainshape lint examples/catalog.yaml
     """
@@ -39,6 +40,10 @@ def lint(
     try:
         with progress("Checking"):
             manifest = load(paths, account, known=Catalog())
+            errors, warnings = manifest.review(Catalog())
+            manifest.warnings += warnings
+        if errors:
+            raise InvalidFiles(errors, manifest.warnings)
     except InvalidFiles as error:
         if as_json:
             _print_report(error.problems, error.warnings)
@@ -76,6 +81,12 @@ def schema() -> None:
     Example: trainshape schema > catalog.schema.json
     """
     _print_file(CATALOG_SCHEMA.read_text(encoding="utf-8"))
+
+
+def known_to(client: "Client") -> Catalog:
+    """A server's accelerators and models."""
+    models = client.list_models(page_size=1000)
+    return Catalog(accelerators=client.list_accelerators(), models=models)
 
 
 def print_warnings(warnings: Iterable["Problem"]) -> None:

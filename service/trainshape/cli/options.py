@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
+from trainshape.data import builtin_accelerators
+from trainshape.domain.accelerators import AcceleratorDirectory
 from trainshape.domain.errors import InvalidArgument
 from trainshape.domain.jobs import Ranking, TrainerRole
 from trainshape.v1.selection_pb2 import SelectShapeRequest
@@ -110,6 +112,21 @@ class Connection:
         return Tls(*files) if self.tls or any(files) else None
 
 
+@dataclasses.dataclass(frozen=True)
+class OptionalConnection(Connection):
+    """For a command that needs no server, and uses one only if it is named."""
+
+    target: Annotated[
+        str, _connection(metavar="HOST:PORT", help="Use this server's models and accelerators.")
+    ] = ""
+
+    def accelerators(self) -> AcceleratorDirectory:
+        if not self.target:
+            return builtin_accelerators()
+        with self.client() as client:
+            return builtin_accelerators().updated(client.list_accelerators())
+
+
 _job = functools.partial(typer.Option, rich_help_panel="Job", show_default=False)
 _job_flag = functools.partial(flag, **_job.keywords)
 _count = functools.partial(number_option, **_job.keywords)
@@ -127,6 +144,8 @@ class JobOptions:
     max_seq_len: Annotated[int, _count(help="The longest sequence, in tokens.")] = 0
     lora_rank: Annotated[int, _count(help="Above 0, train LoRA adapters.")] = 0
     role: Annotated[TrainerRole | None, _job(case_sensitive=False, help="The model's role.")] = None
+    allow_lora_reference: Annotated[bool, _job_flag("A reference may use a LoRA shape.")] = False
+    framework: Annotated[str, _job(help="The framework that the recipe must state.")] = ""
     max_node_count: Annotated[int, _count(help="At most this many nodes.")] = 0
     max_accelerator_count: Annotated[int, _count(help="At most this many on each node.")] = 0
     precision: Annotated[str, _job(help="The weights' precision, such as BF16.")] = ""

@@ -74,6 +74,8 @@ def _print_hints(explanation: pb.ExplainSelectionResponse) -> None:
 def _print_candidates(explanation: pb.ExplainSelectionResponse, maximum: int | None) -> None:
     if not explanation.candidates:
         print("The catalog has no version for this model. Names are compared exactly.")
+        if explanation.similar_model:
+            print(f"Did you mean {plain(explanation.similar_model)}?")
         return
     shown = explanation.candidates[:maximum]
     rows: list[tuple[str, ...]] = [("FAILS", *describe.SNAPSHOT_HEADERS, "VERSION")]
@@ -83,7 +85,9 @@ def _print_candidates(explanation: pb.ExplainSelectionResponse, maximum: int | N
             describe.standing(version) if each == "state" else each for each in candidate.failed
         ]
         cells = describe.snapshot_cells(version.snapshot)
-        rows.append((", ".join(failed) or "(fits)", *cells, version.name))
+        faults = ", ".join(each.code for each in candidate.findings)
+        fits = f"(fits, but {faults})" if faults else "(fits)"
+        rows.append((", ".join(failed) or fits, *cells, version.name))
     print()
     print_columns(rows)
     if hidden := explanation.candidate_count - len(shown):

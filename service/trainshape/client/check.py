@@ -98,9 +98,14 @@ def _constraints(
     # A spelling that the client doesn't know could be this very type.
     excluded = [accelerators.types_spelled(each) for each in job.excluded_accelerator_types]
     deployment = snapshot.deployment_shape_version
+    is_lora = snapshot.trainer_mode == resources.LORA_TRAINER
+    max_rank = snapshot.recipe.max_lora_rank or job.lora_rank
     return {
-        "lora_rank": not job.lora_rank or snapshot.trainer_mode == resources.LORA_TRAINER,
-        "trainer_role": job.lora_rank > 0 or snapshot.trainer_mode == mode,
+        "lora_rank": not job.lora_rank or (is_lora and job.lora_rank <= max_rank),
+        "trainer_role": job.lora_rank > 0
+        or snapshot.trainer_mode == mode
+        or (is_lora and job.allow_lora_reference and job.trainer_role == job.REFERENCE),
+        "framework": job.framework.casefold() in ("", snapshot.recipe.framework.casefold()),
         "max_seq_len": snapshot.max_supported_context_length >= job.max_seq_len,
         "accelerator_type": not wanted
         or any(snapshot.accelerator_type in accelerators.types_spelled(each) for each in wanted),

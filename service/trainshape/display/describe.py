@@ -50,6 +50,10 @@ def _stated(record: Record, prefix: str = "") -> dict[str, str]:
     return {path: text for path, text in values if text and text != defaults.get(path)}
 
 
+def _setting(path: str, text: str) -> str:
+    return f"{path.rpartition('.')[2]}={text.replace(', ', ',')}"
+
+
 def print_version(version: TrainingShapeVersion, more: Sequence[tuple[str, object]] = ()) -> None:
     """A row for each field that is stated. One without a wording here is shown by its name."""
     snapshot, evidence = version.snapshot, version.evidence
@@ -67,6 +71,7 @@ def print_version(version: TrainingShapeVersion, more: Sequence[tuple[str, objec
     degrees = [f"{kind[0]}p={take_degree(kind)}" for kind in _PARALLELISM]
     nodes = "{} x {} {}".format(*map(take, ("node_count", "accelerator_count", "accelerator_type")))
     throughput = float(take("evidence.tokens_per_second_per_accelerator", "0"))
+    recipe = [path for path in fields if path.startswith("recipe.")]
     rows = [
         ("version", version.name),
         ("model", take("base_model")),
@@ -78,6 +83,7 @@ def print_version(version: TrainingShapeVersion, more: Sequence[tuple[str, objec
         ("trainer image", take("trainer_image_tag")),
         ("deployment", take("deployment_shape_version")),
         ("deployment image", take("deployment_image_tag")),
+        ("recipe", " ".join(_setting(path, take(path)) for path in recipe)),
         ("labels", " ".join(f"{key}={take(f'labels.{key}')}" for key in sorted(snapshot.labels))),
         ("evidence", f"{take('evidence.kind')} {take('evidence.uri')}".strip()),
         ("throughput", f"{throughput:,g} tokens/s an accelerator" if throughput else ""),

@@ -1,8 +1,10 @@
 """What commands print. Users' text is shown as text: never as markup or escape codes."""
 
+import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
@@ -34,13 +36,17 @@ def counted(number: int, noun: str) -> str:
 
 def print_json(message: Message, *, indent: int | None = 2) -> None:
     """Print proto3 JSON with the field names of the protos."""
-    text = json_format.MessageToJson(
-        message,
-        preserving_proto_field_name=True,
-        always_print_fields_with_no_presence=True,
-        indent=indent,
+    print(json.dumps(_as_data(message), indent=indent), flush=True)
+
+
+def print_json_list(messages: Iterable[Message]) -> None:
+    print(json.dumps(list(map(_as_data, messages)), indent=2))
+
+
+def _as_data(message: Message) -> dict[str, Any]:
+    return json_format.MessageToDict(
+        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
     )
-    print(text, flush=True)
 
 
 @contextmanager

@@ -14,6 +14,8 @@ _COMPARED_CHARACTERS = 64
 # Slurm asks for `gpu:h200:8`, and SkyPilot and Modal for `H200:8`.
 _RESOURCE_PREFIX = re.compile(r"^(gres[:/])?gpu:")
 _COUNT_SUFFIX = re.compile(r":[1-9][0-9]*\Z")
+# No B or H chip has four digits, as the A1000 has.
+_EXTRA_ZERO = re.compile(r"(?<=[bh][0-9]00)0(?![0-9])")
 _O_FOR_ZERO = re.compile(r"(?<=[0-9])o+")
 _SIZE_OR_COUNT = re.compile(r"(?<![a-z0-9])[0-9]+_?g(i?b)?(?![a-z])|^[0-9]+_?x")
 _NUMBER = re.compile(r"[0-9]+")
@@ -115,6 +117,7 @@ class AcceleratorDirectory:
     def _likely(self, key: str) -> list[str]:
         """Never a chip with another number: an H20 is no misspelt H200."""
         key = _O_FOR_ZERO.sub(lambda letters: "0" * len(letters[0]), key[:_COMPARED_CHARACTERS])
+        key = _EXTRA_ZERO.sub("", key)
         # A chip's name starts with a letter and has a digit (a100, mi300x); a size (80gb) doesn't.
         chips = {word for word in key.split("_") if word[:1].isalpha() and not word.isalpha()}
         same_chip = [name for name in self.by_type if chips & set(spelling_key(name).split("_"))]

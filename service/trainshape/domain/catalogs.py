@@ -1,16 +1,21 @@
 """A catalog as a file states it, and the checks that it must pass before it is applied."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from trainshape.domain import names
 from trainshape.domain.accelerators import Accelerator, AcceleratorDirectory, spelling_key
 from trainshape.domain.errors import InvalidArgument, Reason, Violation, quote
-from trainshape.domain.models import Model
+from trainshape.domain.models import Model, ancestors, merged
 from trainshape.domain.records import Record
 from trainshape.domain.snapshots import Evidence, Snapshot, evidence_violations, snapshot_violations
+from trainshape.domain.spelling import ModelNames
 
 MAX_SHAPES = 100_000
+_MAX_REMEMBERED_REFUSALS = 256
 
 
 class CatalogShape(Record, frozen=True):
@@ -29,25 +34,65 @@ class Catalog(NamedTuple):
 class Reference:
     """The accelerators and models that snapshots and jobs are read against."""
 
-    def __init__(self, accelerators: AcceleratorDirectory, models: Mapping[str, Model]) -> None:
+    def __init__(
+        self,
+        accelerators: AcceleratorDirectory,
+        models: Mapping[str, Model],
+        packaged_models: Mapping[str, Model] | None = None,
+    ) -> None:
         self.accelerators = accelerators
         self.models = models
-        self._refusals: dict[str, InvalidArgument] = {}
+        self.packaged_models = packaged_models or {}
+        # Finding likely types for an error is slow, and a file may repeat a bad spelling.
+        self._refusals = LRUCache[str, InvalidArgument](_MAX_REMEMBERED_REFUSALS)
+        self._facts: dict[str, Model] = {}
+
+    def facts(self, name: str, stated: Model | None = None) -> Model:
+        """All that a check knows of a model: its own facts, the packaged ones, its ancestors'.
+
+        `stated` is used if the catalog doesn't hold the model.
+        """
+        if name in self._facts and (not stated or name in self.models):
+            return self._facts[name]
+        model = self.models.get(name) or (stated or Model())._replace(base_model=name)
+        layers = [model, self.packaged_models.get(name)]
+        for ancestor in ancestors(model, self.models):
+            layers += self.models.get(ancestor), self.packaged_models.get(ancestor)
+        known = list(filter(None, layers))
+        facts = merged(known) if len(known) > 1 else model
+        if name in self.models or (not stated and name in self.packaged_models):
+            self._facts[name] = facts
+        return facts
+
+    def restricted_to(self, visible: Iterable[str]) -> "Reference":
+        """As if only these models were registered. They keep the facts that they inherit."""
+        models = {name: self.facts(name) for name in visible if name in self.models}
+        return Reference(self.accelerators, models, self.packaged_models)
+
+    @functools.cached_property
+    def model_names(self) -> ModelNames:
+        return ModelNames({*self.models, *self.packaged_models})
 
     def check_snapshot(self, snapshot: Snapshot, path: str) -> tuple[Snapshot, list[Violation]]:
-        """The snapshot with its accelerator made canonical, and everything that is wrong in it."""
-        violations = []
-        spelling = snapshot.accelerator_type
-        # Finding likely types for the error is slow, and a file may repeat a bad spelling.
-        if spelling.strip() and spelling not in self._refusals:
-            try:
-                snapshot = snapshot._replace(accelerator_type=self.accelerators.canonical(spelling))
-            except InvalidArgument as error:
-                self._refusals[spelling] = error
-        if refusal := self._refusals.get(spelling):
-            violations.append(Violation(f"{path}.accelerator_type", str(refusal), refusal.reason))
+        """The snapshot with canonical spellings, and everything for which any write refuses it."""
+        snapshot, violations = self.canonical(snapshot, path)
         violations += snapshot_violations(snapshot, self.models.get(snapshot.base_model), path)
         return snapshot, violations
+
+    def canonical(self, snapshot: Snapshot, path: str) -> tuple[Snapshot, list[Violation]]:
+        """The snapshot with one spelling for its framework and, if it is known, its accelerator."""
+        if framework := snapshot.recipe.framework:
+            recipe = snapshot.recipe._replace(framework=framework.strip().lower())
+            snapshot = snapshot._replace(recipe=recipe)
+        spelling = snapshot.accelerator_type
+        if not spelling.strip():
+            return snapshot, []
+        if not (refusal := self._refusals.get(spelling)):
+            try:
+                return snapshot._replace(accelerator_type=self.accelerators.canonical(spelling)), []
+            except InvalidArgument as error:
+                refusal = self._refusals[spelling] = error
+        return snapshot, [Violation(f"{path}.accelerator_type", str(refusal), refusal.reason)]
 
 
 class CheckedCatalog(NamedTuple):
@@ -61,7 +106,7 @@ class CheckedCatalog(NamedTuple):
 
 def check_catalog(catalog: Catalog, known: Reference) -> CheckedCatalog:
     """Check all of `catalog` against itself and against what is `known` already."""
-    known_types = {spelling_key(name): name for name in known.accelerators.by_type}
+    known_types = {spelling_key(name): name for name in known.accelerators.stated}
     accelerators = [
         each._replace(
             accelerator_type=known_types.get(spelling_key(name := each.accelerator_type), name)
@@ -69,10 +114,9 @@ def check_catalog(catalog: Catalog, known: Reference) -> CheckedCatalog:
         for each in catalog.accelerators
     ]
     reference = Reference(
-        AcceleratorDirectory(
-            [*known.accelerators.by_type.values(), *accelerators], known.accelerators.ambiguous
-        ),
+        known.accelerators.updated(accelerators),
         {**known.models, **{model.base_model: model for model in catalog.models}},
+        known.packaged_models,
     )
     violations = [
         *_duplicates(
@@ -126,8 +170,11 @@ def _accelerator_violations(
             cause = f"is a spelling of {others[0]}" if others else "is an ambiguous spelling"
             text = f"{quote(name)} {cause}, so it can't name a type"
             yield Violation(f"{path}.accelerator_type", text, Reason.AMBIGUOUS_ACCELERATOR)
-        if accelerator.memory_gb < 0:
-            yield Violation(f"{path}.memory_gb", "must not be negative", Reason.INVALID_ACCELERATOR)
+        for size in ("memory_gb", "usable_memory_mib"):
+            if getattr(accelerator, size) < 0:
+                yield Violation(
+                    f"{path}.{size}", "must not be negative", Reason.INVALID_ACCELERATOR
+                )
         for position, alias in enumerate(accelerator.aliases):
             field = f"{path}.aliases[{position}]"
             alias_key = spelling_key(alias)

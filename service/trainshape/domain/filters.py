@@ -17,6 +17,7 @@ from trainshape.domain.versions import State
 
 MAX_CHARACTERS = 4096
 MAX_LEVELS = 32
+LABELS = "snapshot.labels."
 
 Value: TypeAlias = str | int | float | bool
 
@@ -47,7 +48,7 @@ _GRAMMAR = r"""
     OR.2: /OR(?![\w.])/
     NOT.2: /NOT(?![\w.])/
     OPEN: "("
-    FIELD: /[A-Za-z_][\w.]*/
+    FIELD: /snapshot\.labels\."(\\.|[^"\\])*"/s | /[A-Za-z_][\w.\/-]*/
     OPERATOR: /!=|<=|>=|=|<|>/
     QUOTED: /"(\\.|[^"\\])*"/s | /'(\\.|[^'\\])*'/s
     BARE: /[^\s()"'=<>!]+/
@@ -74,10 +75,13 @@ def _integer(bits: int) -> _Kind:
 
 
 def _choice(enum: Any) -> _Kind:
-    """Members are declared in the order of their numbers in the API, so either names one."""
+    """Members are declared in the order of their numbers in the API, so either names one.
+
+    An empty text, or 0, means "not stated".
+    """
     members = {str(number): member for number, member in enumerate(enum, 1)}
-    members |= {member.value: member for member in enum}
-    return _Kind(f"one of {', '.join(enum)}", lambda text: members[text.upper()].value, False)
+    members |= {member.value: member for member in enum} | {"": "", "0": ""}
+    return _Kind(f"one of {', '.join(enum)}", lambda text: str(members[text.upper()]), False)
 
 
 def _finite(text: str) -> float:
@@ -99,7 +103,7 @@ _FLAG = _Kind("true or false", lambda text: {"true": True, "false": False}[text.
 
 
 def _scalars(path: str, kind: types.Type) -> Iterator[tuple[str, _Kind]]:
-    """Every single value in a record, at any depth. Lists and maps can't be filtered on."""
+    """Every single value in a record, at any depth. Lists can't be filtered on."""
     match kind:
         case types.StructType(fields=fields):
             for field in fields:
@@ -183,6 +187,10 @@ def _read(
 def _comparison(tokens: list[lark.Token], accelerators: AcceleratorDirectory) -> Comparison:
     field, operator, literal = tokens
     kind = FIELDS.get(field)
+    if field.startswith(LABELS) and (key := field.removeprefix(LABELS)):
+        if key.startswith('"'):
+            key = _unquote(lark.Token("QUOTED", key, (field.start_pos or 0) + len(LABELS)))
+        kind, field = _TEXT, field.update(value=LABELS + key)
     if kind is None:
         meant = [name for name in FIELDS if name.endswith(f".{field}")]
         advice = f"; did you mean {meant[0]}?" if meant else ""

@@ -7,7 +7,7 @@ from trainshape.domain import names
 from trainshape.domain.accelerators import AcceleratorDirectory
 from trainshape.domain.catalogs import Reference
 from trainshape.domain.errors import check_not_negative, invalid_request, quote
-from trainshape.domain.models import Model, ancestors
+from trainshape.domain.models import Model, ancestors, merged
 from trainshape.domain.records import Record
 from trainshape.domain.snapshots import TrainerMode
 from trainshape.v1.enums import Ranking as Ranking
@@ -38,6 +38,8 @@ class Job(Record, frozen=True):
     allow_compatible: bool = False
     model: Model | None = None
     ranking: Ranking = Ranking.FEWEST_ACCELERATORS
+    framework: str = ""
+    allow_lora_reference: bool = False
 
     @property
     def mode(self) -> TrainerMode:
@@ -46,6 +48,10 @@ class Job(Record, frozen=True):
         if self.trainer_role is TrainerRole.REFERENCE:
             return TrainerMode.FORWARD_ONLY
         return TrainerMode.POLICY_TRAINER
+
+    @property
+    def takes_lora_reference(self) -> bool:
+        return self.allow_lora_reference and self.mode is TrainerMode.FORWARD_ONLY
 
     @property
     def accelerator_types(self) -> tuple[str, ...]:
@@ -93,10 +99,10 @@ def check_job(job: Job) -> None:
     if job.shape_account:
         names.check_account(job.shape_account, "shape_account")
     if job.model:
-        _check_model(job.model, job.base_model)
+        check_stated_model(job.model, job.base_model)
 
 
-def _check_model(model: Model, base_model: str) -> None:
+def check_stated_model(model: Model, base_model: str) -> None:
     if model.base_model not in ("", base_model):
         raise invalid_request(
             f"model.base_model {quote(model.base_model)} is not base_model {quote(base_model)}; "
@@ -134,4 +140,11 @@ def criteria_of(job: Job, reference: Reference) -> Criteria:
         parameter_count=max(size, stated.parameter_count),
         num_attention_heads=math.gcd(heads, stated.num_attention_heads),
     )
-    return Criteria(job, model, lineage, fine_tune)
+    # A version shows only its own model's size, so one that is inherited is compared here.
+    family = [models.get(name) or Model(name) for name in lineage]
+    inherited, suitable = 0, []
+    for each in reversed(family):
+        inherited = each.parameter_count or inherited
+        if each.parameter_count or not 0 < 3 * inherited < 2 * fine_tune.parameter_count:
+            suitable.append(each.base_model)
+    return Criteria(job, merged([model, stated, *family]), tuple(reversed(suitable)), fine_tune)

@@ -1,8 +1,14 @@
 """Models, and the fine-tunes that descend from them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from trainshape.domain.records import Int64, Record
+
+_OPTIONAL_PARTS = frozenset(
+    """num_experts num_experts_per_token moe_intermediate_size shared_expert_intermediate_size
+    num_dense_layers kv_lora_rank q_lora_rank qk_rope_head_dim v_head_dim""".split()  # noqa: SIM905
+)
 
 
 class Model(Record, frozen=True):
@@ -13,6 +19,28 @@ class Model(Record, frozen=True):
     parameter_count: Int64 = 0
     num_attention_heads: int = 0
     derived_from: str = ""
+    num_hidden_layers: int = 0
+    hidden_size: int = 0
+    intermediate_size: int = 0
+    num_key_value_heads: int = 0
+    head_dim: int = 0
+    vocab_size: int = 0
+    tie_word_embeddings: bool | None = None
+    max_position_embeddings: int = 0
+    num_experts: int = 0
+    num_experts_per_token: int = 0
+    moe_intermediate_size: int = 0
+    shared_expert_intermediate_size: int = 0
+    num_dense_layers: int = 0
+    kv_lora_rank: int = 0
+    q_lora_rank: int = 0
+    qk_rope_head_dim: int = 0
+    v_head_dim: int = 0
+
+    @property
+    def is_dense(self) -> bool:
+        """Known to have no experts."""
+        return bool(self.hidden_size and not self.num_experts)
 
 
 def ancestors(model: Model, models: Mapping[str, Model]) -> Iterator[str]:
@@ -23,3 +51,29 @@ def ancestors(model: Model, models: Mapping[str, Model]) -> Iterator[str]:
         yield parent
         seen.add(parent)
         parent = models[parent].derived_from if parent in models else ""
+
+
+def with_descendants(roots: set[str], models: Iterable[Model]) -> set[str]:
+    children: dict[str, list[str]] = {}
+    for model in models:
+        children.setdefault(model.derived_from, []).append(model.base_model)
+    family, unvisited = set(roots), list(roots)
+    while unvisited:
+        found = children.pop(unvisited.pop(), [])
+        family.update(found)
+        unvisited += found
+    return family
+
+
+def merged(nearest_first: Iterable[Model]) -> Model:
+    """Each fact as the first of these models to state it has it."""
+    facts: dict[str, Any] = {}
+    for model in nearest_first:
+        stated = model.stated()
+        width = facts.get("hidden_size", model.hidden_size)
+        if model.hidden_size not in (0, width):
+            # Another architecture, as when a dense model is distilled from one with experts. What
+            # the nearer model leaves out of these, it doesn't have.
+            stated = {name: fact for name, fact in stated.items() if name not in _OPTIONAL_PARTS}
+        facts = stated | facts
+    return Model(**facts)

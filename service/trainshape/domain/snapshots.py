@@ -3,10 +3,11 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from trainshape.domain.errors import Reason, Violation, quote
 from trainshape.domain.models import Model
+from trainshape.domain.recipes import NO_RECIPE, Recipe
 from trainshape.domain.records import Int64, Record, TextMap
 from trainshape.v1.enums import EvidenceKind as EvidenceKind
 from trainshape.v1.enums import TrainerMode as TrainerMode
@@ -47,6 +48,11 @@ class Snapshot(Record, frozen=True):
     deployment_image_tag: str = ""
     trainer_sharding_scheme: ShardingScheme = ShardingScheme()
     labels: TextMap = TextMap()
+    recipe: Recipe = NO_RECIPE
+
+    @property
+    def has_recipe(self) -> bool:
+        return self.recipe != NO_RECIPE
 
     @property
     def total_accelerators(self) -> int:
@@ -71,11 +77,21 @@ def digest_of(snapshot: Snapshot) -> str:
 
 
 def snapshot_violations(snapshot: Snapshot, model: Model | None, path: str) -> list[Violation]:
-    """What makes a snapshot impossible to launch. `model` is its model, if that is registered."""
+    """What no write accepts, with a recipe or without. `model` is its model, if registered."""
     problems = list(_field_problems(snapshot))
     counts = (snapshot.node_count, snapshot.accelerator_count)
     if min(counts) > 0 and min(snapshot.trainer_sharding_scheme.degrees) > 0:
-        problems += _sharding_problems(snapshot, model)
+        # With a recipe, the checks judge the heads: some frameworks split them unevenly.
+        problems += _sharding_problems(snapshot, None if snapshot.has_recipe else model)
+    return _as_violations(problems, path)
+
+
+def field_violations(snapshot: Snapshot, path: str) -> list[Violation]:
+    """Only what is missing or out of range, and so leaves nothing to check."""
+    return _as_violations(_field_problems(snapshot), path)
+
+
+def _as_violations(problems: Iterable[tuple[str, str]], path: str) -> list[Violation]:
     return [Violation(f"{path}.{field}", text, Reason.INVALID_SNAPSHOT) for field, text in problems]
 
 
@@ -88,19 +104,20 @@ def _field_problems(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
             yield field, f"must be positive, not {count}"
     if snapshot.parameter_count < 0:
         yield "parameter_count", f"must not be negative, not {snapshot.parameter_count}"
-    for field, degree in snapshot.trainer_sharding_scheme.stated().items():
-        if isinstance(degree, int) and degree < 0:
-            yield f"trainer_sharding_scheme.{field}", f"must not be negative, not {degree}"
+    for part in ("trainer_sharding_scheme", "recipe"):
+        for field, value in getattr(snapshot, part).stated().items():
+            least = min(value) if isinstance(value, list) else value
+            if isinstance(least, int) and least < 0:
+                yield f"{part}.{field}", f"must not be negative, not {least}"
+    if snapshot.node_count > 0 and (total := snapshot.total_accelerators) > _MAX_ACCELERATORS:
+        yield "node_count", f"{total} accelerators in all; the limit is {_MAX_ACCELERATORS}"
 
 
 def _sharding_problems(snapshot: Snapshot, model: Model | None) -> Iterator[tuple[str, str]]:
-    # Rules that only look plausible are left out, because published shapes break them: pp
-    # dividing the layers, tp dividing the key-value heads, tp·pp·cp·ep dividing the accelerators.
+    # Catalog files rely on these being the only refusals. A new rule belongs in `checks`.
     tp, pp, cp, ep = snapshot.trainer_sharding_scheme.degrees
     total = snapshot.total_accelerators
     field = "trainer_sharding_scheme"
-    if total > _MAX_ACCELERATORS:
-        yield "node_count", f"{total} accelerators in all; the limit is {_MAX_ACCELERATORS}"
     if total % (tp * pp * cp):
         yield field, f"tp*pp*cp = {tp}*{pp}*{cp} does not divide the {total} accelerators"
     if ep > 1 and total % (ep * pp):

@@ -40,3 +40,7 @@ class Version(Record, frozen=True):
     def folded_precision(self) -> str:
         """Stored for SQL to compare, because the two databases fold case differently."""
         return self.snapshot.base_model_weight_precision.casefold()
+
+    @property
+    def folded_framework(self) -> str:
+        return self.snapshot.recipe.framework.casefold()

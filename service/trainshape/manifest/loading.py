@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from trainshape.data import builtin_accelerators
-from trainshape.domain import names
-from trainshape.domain.accelerators import Accelerator, AcceleratorDirectory
+from trainshape.checks.review import as_violations, review
+from trainshape.data import builtin_accelerators, packaged_models, seeded_accelerators
+from trainshape.domain import catalogs, names
+from trainshape.domain.accelerators import Accelerator
 from trainshape.domain.catalogs import Reference, check_catalog
 from trainshape.domain.errors import InvalidArgument, Reason, Violation
 from trainshape.domain.models import Model
+from trainshape.domain.records import Message
 from trainshape.files.text import Unreadable, read_text
 from trainshape.manifest.documents import DocumentReader
 from trainshape.manifest.origins import CatalogBuilder
@@ -26,6 +28,7 @@ _MAX_FILE_CHARACTERS = 4 * MAX_MESSAGE_BYTES
 _TABLES = (".csv", ".tsv")
 _SUFFIXES = (".yaml", ".yml", ".json", *_TABLES)
 _COMPANIONS = (".md", ".schema.json")
+_NONE = Accelerator()
 
 
 class Manifest:
@@ -42,13 +45,13 @@ class Manifest:
         return self._builder.place(violation)
 
     def check(self, known: Reference | Catalog) -> list[Problem]:
-        """Everything for which a server with `known` accelerators and models would refuse it."""
+        """What a server with `known` accelerators and models would refuse, findings aside."""
         if (size := self.catalog.ByteSize()) > MAX_MESSAGE_BYTES:
             limit = f"the catalog takes {size:,} bytes; the limit is {MAX_MESSAGE_BYTES:,}"
             return [Problem("", 0, "", limit, Reason.LIMIT_EXCEEDED)]
         violations = [
             *limit_violations(self.catalog, "catalog."),
-            *check_catalog(read_catalog(self.catalog), _as_reference(known)).violations,
+            *check_catalog(read_catalog(self.catalog), as_reference(known)).violations,
         ]
         first_places = self._first_places(violations)
         return [
@@ -58,6 +61,24 @@ class Manifest:
             for each in violations
             if not self._builder.is_follow_on(each)
         ]
+
+    def review(self, known: Reference | Catalog) -> tuple[list[Problem], list[Problem]]:
+        """The findings that a server would refuse, and warn of, if these shapes were new to it."""
+        catalog, reference = self.checked(known)
+        errors, warnings = [], []
+        for index, shape in enumerate(catalog.shapes):
+            refused, warned = (
+                list(map(self.locate, as_violations(found, f"catalog.shapes[{index}].")))
+                for found in review(shape.snapshot, reference)
+            )
+            errors += refused
+            warnings += warned
+        return errors, warnings
+
+    def checked(self, known: Reference | Catalog) -> tuple[catalogs.Catalog, Reference]:
+        """The catalog with canonical spellings, and the facts that a server would then have."""
+        catalog, reference, _ = check_catalog(read_catalog(self.catalog), as_reference(known))
+        return catalog, reference
 
     def _first_places(self, violations: list[Violation]) -> dict[str, str]:
         """For each repeated shape or model, words that say where it first stands."""
@@ -168,10 +189,20 @@ def _read_text(path: Path) -> str:
     return text
 
 
-def _as_reference(known: Reference | Catalog) -> Reference:
+def as_reference(known: Reference | Catalog) -> Reference:
     if isinstance(known, Reference):
         return known
-    builtin = builtin_accelerators()
-    accelerators = [*builtin.by_type.values(), *map(Accelerator.of, known.accelerators)]
     models = {model.base_model: Model.of(model) for model in known.models}
-    return Reference(AcceleratorDirectory(accelerators, builtin.ambiguous), models)
+    accelerators = builtin_accelerators().updated(_as_stored(known.accelerators))
+    return Reference(accelerators, models, packaged_models())
+
+
+def _as_stored(listed: Iterable[Message]) -> Iterator[Accelerator]:
+    """A server's list without what the package adds to it, since a file may claim those names."""
+    builtin, seeded = builtin_accelerators().by_type, seeded_accelerators().by_type
+    for accelerator in map(Accelerator.of, listed):
+        name = accelerator.accelerator_type
+        added = set(builtin.get(name, _NONE).aliases).difference(seeded.get(name, _NONE).aliases)
+        own = accelerator._replace(aliases=tuple(a for a in accelerator.aliases if a not in added))
+        if name in seeded or own != builtin.get(name, _NONE)._replace(aliases=()):
+            yield own

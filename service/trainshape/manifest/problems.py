@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,19 @@ from trainshape.domain.errors import InvalidArgument, Reason, plain
 
 _COMPARED_CHARACTERS = 64
 _SHOWN_CHARACTERS = 300
+_WORD = re.compile(r"[a-z0-9]+")
+_DATA_PARALLELISM = re.compile(r"(dp|fsdp|data_?parallel(ism)?)(_?(size|degree))?")
+_SYNONYMS = {
+    **{
+        f"{kind[0]}p": f"{kind}_parallelism" for kind in ("tensor", "pipeline", "context", "expert")
+    },
+    "zero_stage": "data_sharding",
+    "gradient_checkpointing": "activation_checkpointing",
+    "num_layers": "num_hidden_layers",
+    "num_nodes": "node_count",
+    "nodes": "node_count",
+    "gpus_per_node": "accelerator_count",
+}
 
 
 class Problem(NamedTuple):
@@ -45,11 +59,38 @@ class InvalidFiles(InvalidArgument):
 
 @functools.lru_cache(maxsize=256)  # one typo may stand in every entry of a file
 def closest(typed: str, known: tuple[str, ...]) -> str | None:
-    """The name that `typed` is likely a misspelling of."""
-    matches = difflib.get_close_matches(typed[:_COMPARED_CHARACTERS].lower(), known, n=1)
-    return matches[0] if matches else None
+    """The name that `typed` is likely a misspelling of, or another word for.
+
+    Sharing a word is not enough: `data_parallelism` is no typo for `tensor_parallelism`.
+    """
+    typed = typed[:_COMPARED_CHARACTERS].lower()
+    wanted = _SYNONYMS.get(typed, typed)
+    if same := [name for name in known if wanted in (name, name.rpartition(".")[2])]:
+        return same[0]
+    likely = difflib.get_close_matches(typed, known, n=len(known))
+    return next((name for name in likely if _words_agree(typed, name)), None)
+
+
+def _words_agree(typed: str, name: str) -> bool:
+    """Whether, without the words that they share, the rest is alike, or one has no rest."""
+    ours, theirs = _WORD.findall(typed), _WORD.findall(name)
+    left = "".join(word for word in ours if word not in theirs)
+    right = "".join(word for word in theirs if word not in ours)
+    return not (left and right) or difflib.SequenceMatcher(None, left, right).ratio() >= 0.7
+
+
+def why_absent(typed: str) -> str:
+    """For a field that people expect, and that doesn't exist."""
+    if _DATA_PARALLELISM.fullmatch(typed.lower()):
+        return (
+            "data parallelism is not stated: it is the accelerators divided by tp*pp*cp, and "
+            "recipe.data_sharding says what it shards."
+        )
+    return ""
 
 
 def advice(typed: str, known: tuple[str, ...]) -> str:
+    if reason := why_absent(typed):
+        return reason.removesuffix(".")
     likely = closest(typed, known)
     return f"did you mean {likely}?" if likely else f"expected one of {', '.join(known)}"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
-from trainshape.data import builtin_accelerators
+from trainshape.data import seeded_accelerators
 from trainshape.domain import names
 from trainshape.domain.accelerators import spelling_key
 from trainshape.domain.errors import quote
@@ -16,15 +16,15 @@ from trainshape.domain.snapshots import Snapshot, digest_of
 from trainshape.files.text import Row, Unreadable, rows, sniff
 from trainshape.manifest.numbers import plain_number
 from trainshape.manifest.origins import CatalogBuilder
-from trainshape.manifest.problems import closest
+from trainshape.manifest.problems import closest, why_absent
 from trainshape.manifest.scalars import reader_for
 from trainshape.v1 import resources_pb2 as pb
 
 
 def _single_values(message: Descriptor) -> Iterator[tuple[str, ...]]:
-    """The path of each field that a cell can hold, at any depth."""
+    """The path of each field that a cell can hold, at any depth: a value, or a list of them."""
     for field in message.fields:
-        if not is_repeated(field):
+        if not (is_repeated(field) and field.message_type):
             inner = _single_values(field.message_type) if field.message_type else [()]
             yield from ((field.name, *path) for path in inner)
 
@@ -55,6 +55,7 @@ _REQUIRED = (
 _PLACEHOLDERS = frozenset({"-", "\N{EN DASH}", "\N{EM DASH}", "?", "n/a", "na", "nan", "null"})
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?]|#+)")
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:\S.*")
+_LIST_SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
 _LINE = re.compile(r".*\n|.+")
 _WORD_BREAK = re.compile(r"[\s_-]+|(?<=[a-z])(?=[A-Z])")
 _MODE_WORDS = {"POLICY_TRAINER": "full", "FORWARD_ONLY": "forward", "LORA_TRAINER": "lora"}
@@ -130,7 +131,8 @@ class _Table:
                 meant = closest(key, tuple(_PATHS))
                 misspelt.add(_PATHS.get(meant or ""))
                 ways_out = "start a heading with # to skip it, or with labels. to keep it"
-                hint = f"did you mean {meant}? Otherwise {ways_out}" if meant else ways_out
+                cause = f"did you mean {meant}?" if meant else why_absent(key)
+                hint = f"{cause} Otherwise {ways_out}" if cause else ways_out
                 self._builder.error(line, heading, f"unknown column; {hint}")
             elif first := self._headings.get(_dotted(path)):
                 self._builder.error(line, heading, f"repeats the column {quote(first)}")
@@ -228,6 +230,8 @@ def _cell_reader(path: tuple[str, ...], delimiter: str) -> Callable[[str], Any]:
             raise ValueError(f"{quote(cell)} is a placeholder; leave the cell empty if unstated")
         if path == _PATHS["source_url"] and not _URI.fullmatch(cell):
             raise ValueError(f"{quote(cell)} is not a URL; leave the cell empty for a draft")
+        if is_repeated(field):
+            return list(map(read, _LIST_SEPARATOR.split(cell.strip("[] "))))
         if whole or field.type == FieldDescriptor.TYPE_DOUBLE:
             cell = plain_number(cell, whole=whole, delimiter=delimiter)
         return str(read(cell)) if is_label else read(cell)
@@ -249,7 +253,7 @@ def _shape_id(snapshot: Snapshot) -> str:
     Shapes are stored and pinned under these names, so the form is fixed.
     """
     spelling = snapshot.accelerator_type
-    types = builtin_accelerators().types_spelled(spelling)
+    types = seeded_accelerators().types_spelled(spelling)
     accelerator = min(types) if len(types) == 1 else spelling_key(spelling)
     digest = digest_of(snapshot._replace(accelerator_type=accelerator))
     context = snapshot.max_supported_context_length

@@ -42,7 +42,12 @@ def failures(criteria: Criteria, version: Version) -> list[str]:
         failed.append("model" if snapshot.base_model in criteria.ancestors else "base_model")
     if snapshot.trainer_mode is not (mode := job.mode):
         lora = _LORA in (snapshot.trainer_mode, mode)
-        failed.append("lora_rank" if lora else "trainer_role")
+        if not (lora and job.takes_lora_reference):
+            failed.append("lora_rank" if lora else "trainer_role")
+    elif 0 < snapshot.recipe.max_lora_rank < job.lora_rank:
+        failed.append("lora_rank")
+    if job.framework and job.framework.casefold() != snapshot.recipe.framework.casefold():
+        failed.append("framework")
     if (types := job.accelerator_types) and snapshot.accelerator_type not in types:
         failed.append("accelerator_type")
     if snapshot.accelerator_type in job.excluded_accelerator_types:

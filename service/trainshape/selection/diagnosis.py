@@ -18,6 +18,7 @@ class Explanation(NamedTuple):
     verdicts: list[Verdict]
     """Those that fit, best first, then the rest, nearest first."""
     hints: list[Hint]
+    similar_model: str = ""
 
 
 def nearest_first(job: Job, verdicts: Iterable[Verdict]) -> list[Verdict]:

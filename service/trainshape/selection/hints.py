@@ -1,10 +1,12 @@
 """What would succeed: a job with one constraint relaxed as little as possible."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from trainshape.domain import names
 from trainshape.domain.jobs import Criteria, Job, TrainerRole
+from trainshape.domain.precisions import is_same_precision
 from trainshape.domain.snapshots import TrainerMode
 from trainshape.domain.versions import Version
 from trainshape.selection.constraints import failures
@@ -34,7 +36,8 @@ def _relaxations(job: Job, blocked: dict[str, list[Version]]) -> Iterator[list[H
     """Lists of attempts, the mildest first. The first of each list that succeeds is a hint."""
 
     def values(constraint: str, field: str) -> list[Any]:
-        return sorted({getattr(each.snapshot, field) for each in blocked.get(constraint, ())})
+        read = operator.attrgetter(field)
+        return sorted({read(each.snapshot) for each in blocked.get(constraint, ())})
 
     change = job._replace
     yield [
@@ -55,8 +58,13 @@ def _relaxations(job: Job, blocked: dict[str, list[Version]]) -> Iterator[list[H
         Hint(f"fits with {count:,} accelerators a node", change(max_accelerator_count=count))
         for count in values("max_accelerator_count", "accelerator_count")
     ]
+    for name in values("framework", "recipe.framework"):
+        text = f"available under {name}" if name else "available with no stated framework"
+        yield [Hint(text, change(framework=name))]
     for name in values("base_model_weight_precision", "base_model_weight_precision"):
         text = f"available in {name}" if name else "available with no stated precision"
+        if is_same_precision(name, job.base_model_weight_precision):
+            text += ", which is how the catalog spells this precision"
         yield [Hint(text, change(base_model_weight_precision=name))]
     if job.deployment_shape:
         deployment, _, _ = job.deployment_shape.partition("/versions/")
@@ -79,8 +87,17 @@ def _relaxations(job: Job, blocked: dict[str, list[Version]]) -> Iterator[list[H
     if not job.allow_compatible:
         yield [Hint("a compatible model's shape fits", change(allow_compatible=True))]
     if job.mode is TrainerMode.LORA_TRAINER:
+        yield [
+            Hint(f"fits up to a LoRA rank of {rank:,}", change(lora_rank=rank))
+            for rank in reversed(values("lora_rank", "recipe.max_lora_rank"))
+            if 0 < rank < job.lora_rank
+        ]
         yield [Hint("available without LoRA", change(lora_rank=0))]
     else:
-        yield [Hint("available with LoRA, at any rank", change(lora_rank=1))]
+        ranks = [each.snapshot.recipe.max_lora_rank for each in blocked.get("lora_rank", ())]
+        limit = f"up to a rank of {max(ranks):,}" if ranks and all(ranks) else "at any rank"
+        yield [Hint(f"available with LoRA, {limit}", change(lora_rank=1))]
     if job.mode is TrainerMode.FORWARD_ONLY:
+        if not job.allow_lora_reference:
+            yield [Hint("a LoRA shape can be the reference", change(allow_lora_reference=True))]
         yield [Hint("available as a policy", change(trainer_role=TrainerRole.POLICY))]

@@ -1,17 +1,23 @@
 """The order of the versions that fit. It is total, so every replica gives the same answer."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from trainshape.domain.findings import Finding
 from trainshape.domain.jobs import Criteria, Ranking
+from trainshape.domain.precisions import is_quantized
+from trainshape.domain.snapshots import TrainerMode
 from trainshape.domain.versions import Version
 from trainshape.selection.constraints import Match, failures, match_of
-from trainshape.selection.precisions import is_quantized
+
+Faults: TypeAlias = tuple[Finding, ...]
+"""The findings which say that a version can't run. They rank it after the others."""
 
 
 class Choice(NamedTuple):
     version: Version
     match: Match
+    faults: Faults = ()
 
 
 class Answer(NamedTuple):
@@ -47,20 +53,29 @@ _ORDERS: dict[Ranking, Callable[[Version], tuple[float, ...]]] = {
 }
 
 
-def rank(criteria: Criteria, versions: Iterable[Version]) -> tuple[list[Choice], list[Verdict]]:
+def rank(
+    criteria: Criteria, versions: Iterable[Version], faults_of: Callable[[Version], Faults]
+) -> tuple[list[Choice], list[Verdict]]:
     """The versions that meet every constraint, best first, and those that don't."""
-    preferred = criteria.job.accelerator_types
-    order = _ORDERS[criteria.job.ranking]
+    job = criteria.job
+    preferred, order, takes_lora = (
+        job.accelerator_types,
+        _ORDERS[job.ranking],
+        job.takes_lora_reference,
+    )
     fitting: list[tuple[Any, ...]] = []
     rejected = []
     for version in versions:
         if failed := failures(criteria, version):
             rejected.append(Verdict(version, failed))
             continue
-        snapshot = version.snapshot
-        quantized = is_quantized(snapshot.base_model_weight_precision)
+        snapshot, match, faults = version.snapshot, match_of(criteria, version), faults_of(version)
+        # A forward-only shape that can't run must not keep a sound LoRA one from being chosen.
+        stand_in = takes_lora and snapshot.trainer_mode is TrainerMode.LORA_TRAINER
+        last_resort = stand_in or (takes_lora and bool(faults))
         preference = preferred.index(snapshot.accelerator_type) if preferred else 0
-        match = match_of(criteria, version)
-        fitting.append((match, preference, quantized, order(version), version.name, version))
+        quantized = is_quantized(snapshot.base_model_weight_precision)
+        place = (last_resort, match, bool(faults), stand_in, preference, quantized, order(version))
+        fitting.append((*place, version.name, version, match, faults))
     fitting.sort()
-    return [Choice(entry[-1], entry[0]) for entry in fitting], rejected
+    return [Choice(*entry[-3:]) for entry in fitting], rejected

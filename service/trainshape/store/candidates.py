@@ -40,7 +40,14 @@ def describe_filter(criteria: Criteria) -> str:
 def conditions(criteria: Criteria) -> Iterator[Condition]:
     job = criteria.job
     yield _model_condition(criteria, _own_or_derived(criteria))
-    yield "trainer_mode = {}", (job.mode.value,)
+    if job.takes_lora_reference:
+        yield "trainer_mode IN ('FORWARD_ONLY', 'LORA_TRAINER')", ()
+    else:
+        yield "trainer_mode = {}", (job.mode.value,)
+    if job.lora_rank > 1:
+        yield "max_lora_rank NOT BETWEEN 1 AND {}", (job.lora_rank - 1,)
+    if job.framework:
+        yield "folded_framework = {}", (job.framework.casefold(),)
     if types := job.accelerator_types:
         yield _listed("accelerator_type IN", types)
     if job.excluded_accelerator_types:

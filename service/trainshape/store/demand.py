@@ -14,6 +14,7 @@ from trainshape.store.tables import demand
 _BY_CALLS = (demand.c.calls, demand.c.last_time, demand.c.id)
 # Replicas that add to the same rows in different orders would deadlock.
 _DEMAND_LOCK = 0x7472_6169_6E64
+_COMPATIBLE_FINE_TUNE = "stated_parent <> '' AND allow_compatible"
 _ADD_TO_EXISTING = (
     "ON CONFLICT (id) DO UPDATE SET calls = demand.calls + excluded.calls,"
     " last_time = excluded.last_time"
@@ -68,11 +69,12 @@ def demand_for(
     model_types: Collection[str],
 ) -> list[Demand]:
     """Jobs for `models` or for their own fine-tunes of them, and jobs that allow compatible
-    shapes and are for one of `compatible_models` or state one of `model_types`."""
+    shapes and are for (or derive from) `compatible_models`, or state one of `model_types`."""
     searches: list[tuple[Any, Iterable[str], Any]] = [
         (demand.c.base_model, models, sa.true()),
         (demand.c.stated_parent, models, sa.text("stated_parent <> ''")),
         (demand.c.base_model, compatible_models, demand.c.allow_compatible == sa.true()),
+        (demand.c.stated_parent, compatible_models, sa.text(_COMPATIBLE_FINE_TUNE)),
         (demand.c.stated_model_type, model_types, sa.text("stated_model_type <> ''")),
     ]
     found = {

@@ -4,8 +4,11 @@ import operator
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 
-from trainshape.domain.filters import Comparison, Filter
+from trainshape.domain.filters import LABELS, Comparison, Filter
 from trainshape.domain.versions import State
 from trainshape.store.tables import TEXT, versions
 
@@ -44,8 +47,11 @@ def _comparison(node: Comparison) -> Any:
     compare, value = _OPERATORS[node.operator], node.value
     if node.field in _COLUMNS:
         return compare(_COLUMNS[node.field], value)
+    if node.field.startswith(LABELS):
+        return compare(_label(node.field.removeprefix(LABELS)), value)
+    path = tuple(node.field.split("."))
     # The JSON leaves out what is not stated, which compares as false, empty or 0.
-    stored = sa.type_coerce(versions.c.record, sa.JSON)[tuple(node.field.split("."))]
+    stored = sa.type_coerce(versions.c.record, sa.JSON)[path]
     if isinstance(value, bool):
         return compare(sa.func.coalesce(stored.as_boolean(), False), value)
     if isinstance(value, str):
@@ -54,3 +60,25 @@ def _comparison(node: Comparison) -> Any:
     number = sa.Double if isinstance(value, float) else sa.BigInteger
     found = sa.func.coalesce(sa.cast(stored.as_string(), number), 0)
     return compare(found, sa.cast(sa.literal(repr(value)), number))
+
+
+class _LabelValue(FunctionElement[str]):
+    """The label of a bound key. A JSON path would read a key's dots and quotes as its own."""
+
+    inherit_cache = True
+
+
+@compiles(_LabelValue, "sqlite")
+def _label_in_sqlite(element: _LabelValue, compiler: SQLCompiler, **options: Any) -> str:
+    key = compiler.process(element.clauses, **options)
+    return f"(SELECT value FROM json_each(versions.record, '$.snapshot.labels') WHERE key = {key})"
+
+
+@compiles(_LabelValue, "postgresql")
+def _label_in_postgresql(element: _LabelValue, compiler: SQLCompiler, **options: Any) -> str:
+    key = compiler.process(element.clauses, **options)
+    return f"(versions.record -> 'snapshot' -> 'labels' ->> {key})"
+
+
+def _label(key: str) -> sa.ColumnElement[str]:
+    return sa.cast(sa.func.coalesce(_LabelValue(key), ""), TEXT)

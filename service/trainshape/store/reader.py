@@ -1,11 +1,11 @@
 """Reads of the catalog as it stands at one revision."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from trainshape.data import builtin_accelerators
+from trainshape.data import packaged_models, with_packaged
 from trainshape.domain import names
 from trainshape.domain.accelerators import Accelerator, AcceleratorDirectory
 from trainshape.domain.catalogs import Reference
@@ -15,7 +15,7 @@ from trainshape.domain.models import Model
 from trainshape.domain.snapshots import TrainerMode
 from trainshape.domain.versions import Version
 from trainshape.store import tables
-from trainshape.store.database import Query, Session
+from trainshape.store.database import Query, Session, chunks
 from trainshape.store.filters import filter_condition
 from trainshape.store.tables import events, versions
 
@@ -56,17 +56,22 @@ class Reader:
         self.revision = read_head(session).revision if revision is None else revision
 
     def accelerators(self) -> AcceleratorDirectory:
-        found = map(Accelerator.from_json, self._all(tables.accelerators))
-        return AcceleratorDirectory(found, builtin_accelerators().ambiguous)
+        return with_packaged(map(Accelerator.from_json, self._all(tables.accelerators)))
 
     def reference(self) -> Reference:
         models = {each.base_model: each for each in map(Model.from_json, self._all(tables.models))}
-        return Reference(self.accelerators(), models)
+        return Reference(self.accelerators(), models, packaged_models())
 
     def context_lengths(self) -> list[int]:
         """Every context length of this revision, and perhaps of others, ascending."""
         length = versions.c.max_supported_context_length
         return list(self.session.execute(sa.select(length).distinct().order_by(length)).scalars())
+
+    def lora_ranks(self) -> list[int]:
+        """Every stated `max_lora_rank`, in the same way."""
+        rank = versions.c.max_lora_rank
+        query = sa.select(rank).where(sa.text("max_lora_rank > 0")).distinct().order_by(rank)
+        return list(self.session.execute(query).scalars())
 
     def version(self, shape: str, number: int | None) -> Version | None:
         """The shape's version of this number, or its latest validated one for None."""
@@ -99,10 +104,16 @@ class Reader:
         return any(self.versions(Listing(), limit=1))
 
     def models_named_for(self, account: str) -> set[str]:
-        """The models of the versions that this account may see."""
+        """The models of the versions that this account may see. An empty one sees all."""
         where = _listing_conditions(Listing(visible_to=account))
         query = self._query(versions.c.base_model, where=where).distinct()
         return set(self.session.execute(query).scalars())
+
+    def models_where(self, column: str, values: Iterable[str]) -> set[tuple[str, str]]:
+        """The model and its type, for the versions that have one of these values in a column."""
+        model = (versions.c.base_model, versions.c.model_type)
+        queries = (self._query(*model, where=[versions.c[column].in_(c)]) for c in chunks(values))
+        return {tuple(row) for query in queries for row in self.session.execute(query.distinct())}
 
     def coverage(self, account: str) -> list[Cell]:
         """What the account could select: the latest validated of its own and the public shapes."""

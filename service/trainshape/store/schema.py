@@ -11,7 +11,7 @@ from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from trainshape.data import builtin_accelerators
+from trainshape.data import seeded_accelerators
 from trainshape.domain.errors import FailedPrecondition, Reason
 from trainshape.store import tables
 from trainshape.store.database import Database, DatabaseUnavailable, Session
@@ -122,5 +122,5 @@ def _schema_versions(
 
 def _seed(session: Session) -> None:
     session.insert(tables.head, [{"id": 1, "revision": 0, "time": 0}])
-    builtin = builtin_accelerators().by_type.values()
-    session.insert(tables.accelerators, (new_row(tables.accelerators, each, 0) for each in builtin))
+    seeded = seeded_accelerators().by_type.values()
+    session.insert(tables.accelerators, (new_row(tables.accelerators, each, 0) for each in seeded))

@@ -30,10 +30,16 @@ def _columns(kind: Any, *names: str) -> list[sa.Column[Any]]:
     return [sa.Column(name, kind, nullable=False, autoincrement=False) for name in names]
 
 
-def _copies(kind: Any, *paths: str) -> list[sa.Column[Any]]:
+def _copies(kind: Any, *paths: str, default: str | None = None) -> list[sa.Column[Any]]:
     """Columns that repeat a value of the record, for keys, indexes and a selection's `WHERE`."""
     return [
-        sa.Column(path.rpartition(".")[2], kind, nullable=False, info={"path": path})
+        sa.Column(
+            path.rpartition(".")[2],
+            kind,
+            nullable=False,
+            server_default=default,
+            info={"path": path},
+        )
         for path in paths
     ]
 
@@ -91,11 +97,14 @@ versions = sa.Table(
     *_copies(sa.Integer, "snapshot.trainer_sharding_scheme.tensor_parallelism"),
     *_copies(TEXT, "evidence_kind", "folded_precision"),
     *_record_with_history(),
+    *_copies(TEXT, "folded_framework", default=""),
+    *_copies(sa.Integer, "snapshot.recipe.max_lora_rank", default="0"),
     sa.PrimaryKeyConstraint("name", "until_revision"),
     sa.Index("versions_by_model", "base_model", "trainer_mode"),
     sa.Index("versions_by_family", "model_type", "parameter_count"),
     sa.Index("versions_by_context", "max_supported_context_length"),
     sa.Index("versions_by_age", "create_time", "name"),
+    _partial("versions_by_lora_rank", "max_lora_rank", where="max_lora_rank > 0"),
     _partial("one_version_a_digest", "shape", "digest", where=IS_OPEN, unique=True),
     _partial("one_latest_a_shape", "shape", where=f"{IS_OPEN} AND latest_validated", unique=True),
 )

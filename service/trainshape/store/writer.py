@@ -50,8 +50,8 @@ class Writer:
         live = versions.c.state != State.REVOKED.value
         return self._shapes_where(versions.c.account, accounts, live)
 
-    def shapes_of(self, base_models: Iterable[str]) -> list[str]:
-        return self._shapes_where(versions.c.base_model, base_models, sa.true())
+    def shapes_where(self, column: str, values: Iterable[str]) -> list[str]:
+        return self._shapes_where(versions.c[column], values, sa.true())
 
     def save(
         self,

@@ -278,21 +278,27 @@ class CreateVersionResponse(_message.Message):
 
     VERSION_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The catalog's revision after the call."""
     @_builtins.property
     def version(self) -> _resources_pb2.TrainingShapeVersion:
         """A new draft, or the existing version with that digest."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The snapshot's findings, each starting with its code."""
+
     def __init__(
         self,
         *,
         version: _resources_pb2.TrainingShapeVersion | None = ...,
         revision: _builtins.int = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["revision", b"revision", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["revision", b"revision", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -349,6 +355,7 @@ class ValidateVersionResponse(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     IMPACT_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The catalog's revision after the call."""
     @_builtins.property
@@ -359,16 +366,21 @@ class ValidateVersionResponse(_message.Message):
     def impact(self) -> Global___Impact:
         """Filled on a dry run."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The snapshot's findings, each starting with its code."""
+
     def __init__(
         self,
         *,
         version: _resources_pb2.TrainingShapeVersion | None = ...,
         impact: Global___Impact | None = ...,
         revision: _builtins.int = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["impact", b"impact", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["impact", b"impact", "revision", b"revision", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["impact", b"impact", "revision", b"revision", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -466,12 +478,15 @@ class ApplyCatalogRequest(_message.Message):
     PRUNE_FIELD_NUMBER: _builtins.int
     EXPECTED_REVISION_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
     prune: _builtins.bool
     """Revoke the shapes that it leaves out, in the accounts that it names."""
     expected_revision: _builtins.int
     """Refuse with ABORTED unless the catalog is at this revision."""
     dry_run: _builtins.bool
     """Say what would happen, and change nothing."""
+    strict: _builtins.bool
+    """Refuse a new version that has any finding."""
     @_builtins.property
     def catalog(self) -> _resources_pb2.Catalog:
         """The catalog."""
@@ -483,10 +498,11 @@ class ApplyCatalogRequest(_message.Message):
         prune: _builtins.bool = ...,
         expected_revision: _builtins.int | None = ...,
         dry_run: _builtins.bool = ...,
+        strict: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expected_revision", b"_expected_revision", "catalog", b"catalog", "expected_revision", b"expected_revision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_revision", b"_expected_revision", "catalog", b"catalog", "dry_run", b"dry_run", "expected_revision", b"expected_revision", "prune", b"prune"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_revision", b"_expected_revision", "catalog", b"catalog", "dry_run", b"dry_run", "expected_revision", b"expected_revision", "prune", b"prune", "strict", b"strict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expected_revision: _TypeAlias = _typing.Literal["expected_revision"]  # noqa: Y015
     _WhichOneofArgType__expected_revision: _TypeAlias = _typing.Literal["_expected_revision", b"_expected_revision"]  # noqa: Y015
@@ -512,7 +528,7 @@ class ApplyCatalogResponse(_message.Message):
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What may surprise, such as a revoked version that stays revoked."""
+        """What may surprise, such as a revoked version that stays revoked. A finding starts with its code."""
 
     @_builtins.property
     def impact(self) -> Global___Impact:

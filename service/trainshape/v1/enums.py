@@ -24,6 +24,72 @@ class TrainerMode(StrEnum):
     """Trains LoRA adapters. """
 
 
+class DataSharding(StrEnum):
+    """What the data-parallel ranks split between them."""
+
+    DDP = "DDP"
+    """Nothing: each rank has a whole copy. """
+    ZERO1 = "ZERO1"
+    """The optimizer's state, as Megatron's distributed optimizer does. """
+    ZERO2 = "ZERO2"
+    """The gradients too. """
+    ZERO3 = "ZERO3"
+    """The weights too, as FSDP's full shard does. """
+
+
+class StatePrecision(StrEnum):
+    """The precision of the weights and the optimizer's state."""
+
+    MASTER_WEIGHTS = "MASTER_WEIGHTS"
+    """16-bit weights, with an fp32 copy and optimizer. """
+    FP32_WEIGHTS = "FP32_WEIGHTS"
+    """fp32 weights and optimizer, as under autocast. """
+    PURE_16BIT = "PURE_16BIT"
+    """16-bit weights and optimizer. """
+
+
+class Optimizer(StrEnum):
+    """The optimizer, by the state that it keeps."""
+
+    ADAM = "ADAM"
+    """Adam or AdamW. """
+    ADAM_8BIT = "ADAM_8BIT"
+    """Adam or AdamW with 8-bit moments. """
+    OTHER_OPTIMIZER = "OTHER_OPTIMIZER"
+    """Any other. """
+
+
+class ActivationCheckpointing(StrEnum):
+    """Which activations are computed again in the backward pass, instead of being kept."""
+
+    KEEP_ALL = "KEEP_ALL"
+    """None. """
+    SELECTIVE = "SELECTIVE"
+    """Some operations, or some layers. """
+    FULL = "FULL"
+    """All but each layer's input. """
+
+
+class Loss(StrEnum):
+    """How the loss is computed."""
+
+    FULL_LOGITS = "FULL_LOGITS"
+    """From the whole logits, with the usual cross-entropy. """
+    FUSED_CROSS_ENTROPY = "FUSED_CROSS_ENTROPY"
+    """From the whole logits, with a kernel that makes no further copy of them. """
+    CHUNKED_LOGITS = "CHUNKED_LOGITS"
+    """In chunks, so that the logits never exist whole. """
+
+
+class ContextParallelStyle(StrEnum):
+    """How context-parallel ranks share attention."""
+
+    RING = "RING"
+    """Keys and values travel between the ranks. """
+    ULYSSES = "ULYSSES"
+    """Each rank takes the whole sequence for some of the heads. """
+
+
 class EvidenceKind(StrEnum):
     """Who ran it."""
 
@@ -42,6 +108,28 @@ class State(StrEnum):
     """It has evidence. Selected if it is its shape's latest, or pinned. """
     REVOKED = "REVOKED"
     """Withdrawn. Never selected. """
+
+
+class Precision(StrEnum):
+    """A number format that an accelerator computes in."""
+
+    FP16 = "FP16"
+    """IEEE half precision. """
+    BF16 = "BF16"
+    """bfloat16. """
+    FP8 = "FP8"
+    """8-bit floats, MXFP8 included. """
+    FP4 = "FP4"
+    """4-bit floats: NVFP4 or MXFP4. """
+
+
+class Severity(StrEnum):
+    """How sure it is."""
+
+    ERROR = "ERROR"
+    """Given what is stated, the run is certain to fail. """
+    WARNING = "WARNING"
+    """The run may fail, or may not do what was meant. """
 
 
 class TrainerRole(StrEnum):
@@ -242,9 +330,17 @@ class Reason(StrEnum):
     WORKER_FAILED = "WORKER_FAILED"
     """local: A worker ended while it was starting. """
     EXTRA_MISSING = "EXTRA_MISSING"
-    """local: Traces were asked for without the `otel` extra. """
+    """local: Traces or a Hub name were asked for without the `otel` or `hub` extra. """
     INVALID_USAGE = "INVALID_USAGE"
     """local: A command's options or arguments are wrong. Only `--json` shows this reason. """
+    IMPOSSIBLE_SHAPE = "IMPOSSIBLE_SHAPE"
+    """FAILED_PRECONDITION: Every shape that fits the launch has an `ERROR` finding. """
+    INCOMPLETE_CONFIG = "INCOMPLETE_CONFIG"
+    """local: A config leaves out something that a shape needs. The message names the option. """
+    CONFLICTING_CONFIGS = "CONFLICTING_CONFIGS"
+    """local: Two configs, or a config and an option, contradict each other. """
+    HUB_UNAVAILABLE = "HUB_UNAVAILABLE"
+    """local: A model's config can't be fetched from the Hugging Face Hub. """
 
 
 class Launcher(StrEnum):
@@ -254,6 +350,21 @@ class Launcher(StrEnum):
     """PyTorch's `torchrun`, with a static rendezvous. """
     DEEPSPEED = "DEEPSPEED"
     """DeepSpeed's launcher for one node, `deepspeed.launcher.launch`. """
+
+
+class Verdict(StrEnum):
+    """Whether the run is expected to fit."""
+
+    FITS = "FITS"
+    """The estimate fits, with a margin. """
+    TIGHT = "TIGHT"
+    """The estimate is too near the capacity to tell. """
+    UNLIKELY = "UNLIKELY"
+    """The estimate is above the capacity. """
+    IMPOSSIBLE = "IMPOSSIBLE"
+    """The floor is above the capacity. """
+    UNKNOWN = "UNKNOWN"
+    """There are too few facts, or the architecture or the accelerator is not modelled. """
 
 
 class Op(StrEnum):

@@ -208,9 +208,17 @@ class Errors(_message.Message):
         WORKER_FAILED: Errors._Reason.ValueType  # 74
         """local: A worker ended while it was starting."""
         EXTRA_MISSING: Errors._Reason.ValueType  # 75
-        """local: Traces were asked for without the `otel` extra."""
+        """local: Traces or a Hub name were asked for without the `otel` or `hub` extra."""
         INVALID_USAGE: Errors._Reason.ValueType  # 76
         """local: A command's options or arguments are wrong. Only `--json` shows this reason."""
+        IMPOSSIBLE_SHAPE: Errors._Reason.ValueType  # 77
+        """FAILED_PRECONDITION: Every shape that fits the launch has an `ERROR` finding."""
+        INCOMPLETE_CONFIG: Errors._Reason.ValueType  # 78
+        """local: A config leaves out something that a shape needs. The message names the option."""
+        CONFLICTING_CONFIGS: Errors._Reason.ValueType  # 79
+        """local: Two configs, or a config and an option, contradict each other."""
+        HUB_UNAVAILABLE: Errors._Reason.ValueType  # 80
+        """local: A model's config can't be fetched from the Hugging Face Hub."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
         """Why a call was refused. Each description starts with the status code, or with `local` for an
@@ -394,9 +402,17 @@ class Errors(_message.Message):
     WORKER_FAILED: Errors.Reason.ValueType  # 74
     """local: A worker ended while it was starting."""
     EXTRA_MISSING: Errors.Reason.ValueType  # 75
-    """local: Traces were asked for without the `otel` extra."""
+    """local: Traces or a Hub name were asked for without the `otel` or `hub` extra."""
     INVALID_USAGE: Errors.Reason.ValueType  # 76
     """local: A command's options or arguments are wrong. Only `--json` shows this reason."""
+    IMPOSSIBLE_SHAPE: Errors.Reason.ValueType  # 77
+    """FAILED_PRECONDITION: Every shape that fits the launch has an `ERROR` finding."""
+    INCOMPLETE_CONFIG: Errors.Reason.ValueType  # 78
+    """local: A config leaves out something that a shape needs. The message names the option."""
+    CONFLICTING_CONFIGS: Errors.Reason.ValueType  # 79
+    """local: Two configs, or a config and an option, contradict each other."""
+    HUB_UNAVAILABLE: Errors.Reason.ValueType  # 80
+    """local: A model's config can't be fetched from the Hugging Face Hub."""
 
     def __init__(
         self,

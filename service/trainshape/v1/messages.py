@@ -31,11 +31,16 @@ from trainshape.v1.catalog_pb2 import ListEventsResponse
 from trainshape.v1.catalog_pb2 import WatchCatalogRequest
 from trainshape.v1.catalog_pb2 import WatchCatalogResponse
 from trainshape.v1.catalog_pb2 import Action
+from trainshape.v1.checks_pb2 import CheckShapeRequest
+from trainshape.v1.checks_pb2 import Finding
+from trainshape.v1.checks_pb2 import CheckShapeResponse
 from trainshape.v1.launch_pb2 import PlanLaunchRequest
 from trainshape.v1.launch_pb2 import PlanLaunchResponse
+from trainshape.v1.memory_pb2 import MemoryEstimate
 from trainshape.v1.mesh_pb2 import AxisRank
 from trainshape.v1.mesh_pb2 import Rank
 from trainshape.v1.resources_pb2 import ShardingScheme
+from trainshape.v1.resources_pb2 import Recipe
 from trainshape.v1.resources_pb2 import Snapshot
 from trainshape.v1.resources_pb2 import Evidence
 from trainshape.v1.resources_pb2 import TrainingShapeVersion
@@ -72,6 +77,8 @@ __all__ = [
     "Catalog",
     "CatalogShape",
     "Change",
+    "CheckShapeRequest",
+    "CheckShapeResponse",
     "CreateVersionRequest",
     "CreateVersionResponse",
     "Demand",
@@ -81,6 +88,7 @@ __all__ = [
     "ExplainSelectionResponse",
     "ExportCatalogRequest",
     "ExportCatalogResponse",
+    "Finding",
     "FusedParts",
     "GetCoverageRequest",
     "GetCoverageResponse",
@@ -96,6 +104,7 @@ __all__ = [
     "ListModelsResponse",
     "ListVersionsRequest",
     "ListVersionsResponse",
+    "MemoryEstimate",
     "Model",
     "PlanBatchesRequest",
     "PlanBatchesResponse",
@@ -104,6 +113,7 @@ __all__ = [
     "PlanUnshardRequest",
     "PlanUnshardResponse",
     "Rank",
+    "Recipe",
     "ResolveSlotsRequest",
     "ResolveSlotsResponse",
     "RevokeVersionsRequest",

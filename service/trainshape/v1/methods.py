@@ -37,6 +37,8 @@ class Methods:
         ranking: int | str | None = None,
         max_alternatives: int | None = None,
         max_staleness: Duration | timedelta | Mapping[str, Any] | None = None,
+        framework: str | None = None,
+        allow_lora_reference: bool | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> SelectShapeResponse:
@@ -47,7 +49,8 @@ class Methods:
             base_model: The model to train, compared exactly. Required.
             trainer_role: Without LoRA, a policy needs a `POLICY_TRAINER` shape and a reference a
                 `FORWARD_ONLY` one.
-            lora_rank: Above 0, the job needs a `LORA_TRAINER` shape, whatever its role.
+            lora_rank: Above 0, the job needs a `LORA_TRAINER` shape, whatever its role. If its
+                recipe states a `max_lora_rank`, the rank may be at most that.
             max_seq_len: The shape must support at least this context length, in tokens.
             accelerator_type: The accelerator to use, in any known spelling.
             alternative_accelerator_types: Other accelerators that will do, in order of preference;
@@ -72,6 +75,9 @@ class Methods:
             max_alternatives: How many runners-up to return; at most 10.
             max_staleness: Accept a catalog that the replica confirmed within this time, even if the
                 database is down.
+            framework: The shape's recipe must state this framework; case is ignored.
+            allow_lora_reference: A reference may also use a `LORA_TRAINER` shape, after any
+                `FORWARD_ONLY` one.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -230,6 +236,7 @@ class Methods:
         prune: bool | None = None,
         expected_revision: int | None = None,
         dry_run: bool | None = None,
+        strict: bool | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> ApplyCatalogResponse:
@@ -241,6 +248,7 @@ class Methods:
             prune: Revoke the shapes that it leaves out, in the accounts that it names.
             expected_revision: Refuse with ABORTED unless the catalog is at this revision.
             dry_run: Say what would happen, and change nothing.
+            strict: Refuse a new version that has any finding.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -409,6 +417,27 @@ class Methods:
             message: The whole request, in place of its fields.
             after_revision: The last revision that the caller has seen; 0 replays the catalog from
                 its start.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def check_shape(
+        self,
+        message: CheckShapeRequest | None = None,
+        /,
+        *,
+        snapshot: Snapshot | Mapping[str, Any] | None = None,
+        model: Model | Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> CheckShapeResponse:
+        """Checks a shape against its model, its accelerator and its framework's rules.
+
+        Args:
+            message: The whole request, in place of its fields.
+            snapshot: The shape. It need not be in the catalog.
+            model: Facts about the snapshot's model, used if the catalog doesn't hold it.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -584,6 +613,8 @@ class AsyncMethods:
         ranking: int | str | None = None,
         max_alternatives: int | None = None,
         max_staleness: Duration | timedelta | Mapping[str, Any] | None = None,
+        framework: str | None = None,
+        allow_lora_reference: bool | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> SelectShapeResponse:
@@ -594,7 +625,8 @@ class AsyncMethods:
             base_model: The model to train, compared exactly. Required.
             trainer_role: Without LoRA, a policy needs a `POLICY_TRAINER` shape and a reference a
                 `FORWARD_ONLY` one.
-            lora_rank: Above 0, the job needs a `LORA_TRAINER` shape, whatever its role.
+            lora_rank: Above 0, the job needs a `LORA_TRAINER` shape, whatever its role. If its
+                recipe states a `max_lora_rank`, the rank may be at most that.
             max_seq_len: The shape must support at least this context length, in tokens.
             accelerator_type: The accelerator to use, in any known spelling.
             alternative_accelerator_types: Other accelerators that will do, in order of preference;
@@ -619,6 +651,9 @@ class AsyncMethods:
             max_alternatives: How many runners-up to return; at most 10.
             max_staleness: Accept a catalog that the replica confirmed within this time, even if the
                 database is down.
+            framework: The shape's recipe must state this framework; case is ignored.
+            allow_lora_reference: A reference may also use a `LORA_TRAINER` shape, after any
+                `FORWARD_ONLY` one.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -777,6 +812,7 @@ class AsyncMethods:
         prune: bool | None = None,
         expected_revision: int | None = None,
         dry_run: bool | None = None,
+        strict: bool | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> ApplyCatalogResponse:
@@ -788,6 +824,7 @@ class AsyncMethods:
             prune: Revoke the shapes that it leaves out, in the accounts that it names.
             expected_revision: Refuse with ABORTED unless the catalog is at this revision.
             dry_run: Say what would happen, and change nothing.
+            strict: Refuse a new version that has any finding.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -956,6 +993,27 @@ class AsyncMethods:
             message: The whole request, in place of its fields.
             after_revision: The last revision that the caller has seen; 0 replays the catalog from
                 its start.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def check_shape(
+        self,
+        message: CheckShapeRequest | None = None,
+        /,
+        *,
+        snapshot: Snapshot | Mapping[str, Any] | None = None,
+        model: Model | Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> CheckShapeResponse:
+        """Checks a shape against its model, its accelerator and its framework's rules.
+
+        Args:
+            message: The whole request, in place of its fields.
+            snapshot: The shape. It need not be in the catalog.
+            model: Facts about the snapshot's model, used if the catalog doesn't hold it.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """

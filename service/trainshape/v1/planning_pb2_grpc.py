@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from trainshape.v1 import batching_pb2 as trainshape_dot_v1_dot_batching__pb2
+from trainshape.v1 import checks_pb2 as trainshape_dot_v1_dot_checks__pb2
 from trainshape.v1 import launch_pb2 as trainshape_dot_v1_dot_launch__pb2
 from trainshape.v1 import slots_pb2 as trainshape_dot_v1_dot_slots__pb2
 from trainshape.v1 import unshard_pb2 as trainshape_dot_v1_dot_unshard__pb2
@@ -38,6 +39,11 @@ class PlanningServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.CheckShape = channel.unary_unary(
+                '/trainshape.v1.PlanningService/CheckShape',
+                request_serializer=trainshape_dot_v1_dot_checks__pb2.CheckShapeRequest.SerializeToString,
+                response_deserializer=trainshape_dot_v1_dot_checks__pb2.CheckShapeResponse.FromString,
+                _registered_method=True)
         self.ResolveSlots = channel.unary_unary(
                 '/trainshape.v1.PlanningService/ResolveSlots',
                 request_serializer=trainshape_dot_v1_dot_slots__pb2.ResolveSlotsRequest.SerializeToString,
@@ -63,6 +69,13 @@ class PlanningServiceStub(object):
 class PlanningServiceServicer(object):
     """Plans the rest of a job. It contacts no host, and stores nothing but the demand of a launch.
     """
+
+    def CheckShape(self, request, context):
+        """Checks a shape against its model, its accelerator and its framework's rules.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def ResolveSlots(self, request, context):
         """Applies a job's filters to a pool of hosts, and refuses any host or slot that is not in it.
@@ -95,6 +108,11 @@ class PlanningServiceServicer(object):
 
 def add_PlanningServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'CheckShape': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckShape,
+                    request_deserializer=trainshape_dot_v1_dot_checks__pb2.CheckShapeRequest.FromString,
+                    response_serializer=trainshape_dot_v1_dot_checks__pb2.CheckShapeResponse.SerializeToString,
+            ),
             'ResolveSlots': grpc.unary_unary_rpc_method_handler(
                     servicer.ResolveSlots,
                     request_deserializer=trainshape_dot_v1_dot_slots__pb2.ResolveSlotsRequest.FromString,
@@ -126,6 +144,33 @@ def add_PlanningServiceServicer_to_server(servicer, server):
 class PlanningService(object):
     """Plans the rest of a job. It contacts no host, and stores nothing but the demand of a launch.
     """
+
+    @staticmethod
+    def CheckShape(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trainshape.v1.PlanningService/CheckShape',
+            trainshape_dot_v1_dot_checks__pb2.CheckShapeRequest.SerializeToString,
+            trainshape_dot_v1_dot_checks__pb2.CheckShapeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def ResolveSlots(request,

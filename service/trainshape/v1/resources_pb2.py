@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtrainshape/v1/resources.proto\x12\rtrainshape.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa1\x01\n\x0eShardingScheme\x12\x1a\n\x12tensor_parallelism\x18\x01 \x01(\x05\x12\x1c\n\x14pipeline_parallelism\x18\x02 \x01(\x05\x12\x1b\n\x13\x63ontext_parallelism\x18\x03 \x01(\x05\x12\x1a\n\x12\x65xpert_parallelism\x18\x04 \x01(\x05\x12\x1c\n\x14sequence_parallelism\x18\x05 \x01(\x08\"\x90\x04\n\x08Snapshot\x12\x12\n\nbase_model\x18\x01 \x01(\t\x12\x12\n\nmodel_type\x18\x02 \x01(\t\x12\x17\n\x0fparameter_count\x18\x03 \x01(\x03\x12\x30\n\x0ctrainer_mode\x18\x04 \x01(\x0e\x32\x1a.trainshape.v1.TrainerMode\x12\x18\n\x10\x61\x63\x63\x65lerator_type\x18\x05 \x01(\t\x12\x12\n\nnode_count\x18\x06 \x01(\x05\x12\x19\n\x11\x61\x63\x63\x65lerator_count\x18\x07 \x01(\x05\x12$\n\x1cmax_supported_context_length\x18\x08 \x01(\x05\x12#\n\x1b\x62\x61se_model_weight_precision\x18\t \x01(\t\x12\x19\n\x11trainer_image_tag\x18\n \x01(\t\x12 \n\x18\x64\x65ployment_shape_version\x18\x0b \x01(\t\x12\x1c\n\x14\x64\x65ployment_image_tag\x18\x0c \x01(\t\x12>\n\x17trainer_sharding_scheme\x18\r \x01(\x0b\x32\x1d.trainshape.v1.ShardingScheme\x12\x33\n\x06labels\x18\x0e \x03(\x0b\x32#.trainshape.v1.Snapshot.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb2\x01\n\x08\x45vidence\x12*\n\x04kind\x18\x01 \x01(\x0e\x32\x1c.trainshape.v1.Evidence.Kind\x12\x0b\n\x03uri\x18\x02 \x01(\t\x12\x0c\n\x04note\x18\x03 \x01(\t\x12)\n!tokens_per_second_per_accelerator\x18\x04 \x01(\x01\"4\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x07\n\x03RUN\x10\x01\x12\r\n\tPUBLISHED\x10\x02\"\x90\x03\n\x14TrainingShapeVersion\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x08snapshot\x18\x02 \x01(\x0b\x32\x17.trainshape.v1.Snapshot\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x38\n\x05state\x18\x04 \x01(\x0e\x32).trainshape.v1.TrainingShapeVersion.State\x12\x11\n\tvalidated\x18\x05 \x01(\x08\x12\x18\n\x10latest_validated\x18\x06 \x01(\x08\x12\x0e\n\x06public\x18\x07 \x01(\x08\x12)\n\x08\x65vidence\x18\x08 \x01(\x0b\x32\x17.trainshape.v1.Evidence\x12\x15\n\rrevoke_reason\x18\t \x01(\t\x12/\n\x0b\x63reate_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"E\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\t\n\x05\x44RAFT\x10\x01\x12\r\n\tVALIDATED\x10\x02\x12\x0b\n\x07REVOKED\x10\x03\"[\n\x0b\x41\x63\x63\x65lerator\x12\x18\n\x10\x61\x63\x63\x65lerator_type\x18\x01 \x01(\t\x12\x0e\n\x06vendor\x18\x02 \x01(\t\x12\x11\n\tmemory_gb\x18\x03 \x01(\x05\x12\x0f\n\x07\x61liases\x18\x04 \x03(\t\"{\n\x05Model\x12\x12\n\nbase_model\x18\x01 \x01(\t\x12\x12\n\nmodel_type\x18\x02 \x01(\t\x12\x17\n\x0fparameter_count\x18\x03 \x01(\x03\x12\x1b\n\x13num_attention_heads\x18\x04 \x01(\x05\x12\x14\n\x0c\x64\x65rived_from\x18\x05 \x01(\t\"\x92\x01\n\x0c\x43\x61talogShape\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06public\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12)\n\x08snapshot\x18\x03 \x01(\x0b\x32\x17.trainshape.v1.Snapshot\x12)\n\x08\x65vidence\x18\x04 \x01(\x0b\x32\x17.trainshape.v1.EvidenceB\t\n\x07_public\"\x8e\x01\n\x07\x43\x61talog\x12\x30\n\x0c\x61\x63\x63\x65lerators\x18\x01 \x03(\x0b\x32\x1a.trainshape.v1.Accelerator\x12$\n\x06models\x18\x02 \x03(\x0b\x32\x14.trainshape.v1.Model\x12+\n\x06shapes\x18\x03 \x03(\x0b\x32\x1b.trainshape.v1.CatalogShape*c\n\x0bTrainerMode\x12\x1c\n\x18TRAINER_MODE_UNSPECIFIED\x10\x00\x12\x12\n\x0ePOLICY_TRAINER\x10\x01\x12\x10\n\x0c\x46ORWARD_ONLY\x10\x02\x12\x10\n\x0cLORA_TRAINER\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtrainshape/v1/resources.proto\x12\rtrainshape.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa1\x01\n\x0eShardingScheme\x12\x1a\n\x12tensor_parallelism\x18\x01 \x01(\x05\x12\x1c\n\x14pipeline_parallelism\x18\x02 \x01(\x05\x12\x1b\n\x13\x63ontext_parallelism\x18\x03 \x01(\x05\x12\x1a\n\x12\x65xpert_parallelism\x18\x04 \x01(\x05\x12\x1c\n\x14sequence_parallelism\x18\x05 \x01(\x08\"\xeb\n\n\x06Recipe\x12\x11\n\tframework\x18\x01 \x01(\t\x12\x39\n\rdata_sharding\x18\x02 \x01(\x0e\x32\".trainshape.v1.Recipe.DataSharding\x12\x18\n\x10shard_group_size\x18\x03 \x01(\x05\x12=\n\x0fstate_precision\x18\x04 \x01(\x0e\x32$.trainshape.v1.Recipe.StatePrecision\x12\x32\n\toptimizer\x18\x05 \x01(\x0e\x32\x1f.trainshape.v1.Recipe.Optimizer\x12O\n\x18\x61\x63tivation_checkpointing\x18\x06 \x01(\x0e\x32-.trainshape.v1.Recipe.ActivationCheckpointing\x12(\n\x04loss\x18\x07 \x01(\x0e\x32\x1a.trainshape.v1.Recipe.Loss\x12\x1e\n\x11offload_optimizer\x18\x08 \x01(\x08H\x00\x88\x01\x01\x12\x1f\n\x12offload_parameters\x18\t \x01(\x08H\x01\x88\x01\x01\x12 \n\x13offload_activations\x18\n \x01(\x08H\x02\x88\x01\x01\x12\"\n\x15optimizer_in_backward\x18\x0b \x01(\x08H\x03\x88\x01\x01\x12\x18\n\x10micro_batch_size\x18\x0c \x01(\x05\x12\x19\n\x11global_batch_size\x18\r \x01(\x05\x12\x15\n\rmax_lora_rank\x18\x0e \x01(\x05\x12J\n\x16\x63ontext_parallel_style\x18\x0f \x01(\x0e\x32*.trainshape.v1.Recipe.ContextParallelStyle\x12$\n\x1cvirtual_pipeline_parallelism\x18\x10 \x01(\x05\x12\x17\n\x0fpipeline_layers\x18\x11 \x03(\x05\x12\x17\n\x0f\x65xtends_context\x18\x12 \x01(\x08\"W\n\x0c\x44\x61taSharding\x12\x1d\n\x19\x44\x41TA_SHARDING_UNSPECIFIED\x10\x00\x12\x07\n\x03\x44\x44P\x10\x01\x12\t\n\x05ZERO1\x10\x02\x12\t\n\x05ZERO2\x10\x03\x12\t\n\x05ZERO3\x10\x04\"g\n\x0eStatePrecision\x12\x1f\n\x1bSTATE_PRECISION_UNSPECIFIED\x10\x00\x12\x12\n\x0eMASTER_WEIGHTS\x10\x01\x12\x10\n\x0c\x46P32_WEIGHTS\x10\x02\x12\x0e\n\nPURE_16BIT\x10\x03\"T\n\tOptimizer\x12\x19\n\x15OPTIMIZER_UNSPECIFIED\x10\x00\x12\x08\n\x04\x41\x44\x41M\x10\x01\x12\r\n\tADAM_8BIT\x10\x02\x12\x13\n\x0fOTHER_OPTIMIZER\x10\x03\"j\n\x17\x41\x63tivationCheckpointing\x12(\n$ACTIVATION_CHECKPOINTING_UNSPECIFIED\x10\x00\x12\x0c\n\x08KEEP_ALL\x10\x01\x12\r\n\tSELECTIVE\x10\x02\x12\x08\n\x04\x46ULL\x10\x03\"Z\n\x04Loss\x12\x14\n\x10LOSS_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46ULL_LOGITS\x10\x01\x12\x17\n\x13\x46USED_CROSS_ENTROPY\x10\x02\x12\x12\n\x0e\x43HUNKED_LOGITS\x10\x03\"U\n\x14\x43ontextParallelStyle\x12&\n\"CONTEXT_PARALLEL_STYLE_UNSPECIFIED\x10\x00\x12\x08\n\x04RING\x10\x01\x12\x0b\n\x07ULYSSES\x10\x02\x42\x14\n\x12_offload_optimizerB\x15\n\x13_offload_parametersB\x16\n\x14_offload_activationsB\x18\n\x16_optimizer_in_backward\"\xb7\x04\n\x08Snapshot\x12\x12\n\nbase_model\x18\x01 \x01(\t\x12\x12\n\nmodel_type\x18\x02 \x01(\t\x12\x17\n\x0fparameter_count\x18\x03 \x01(\x03\x12\x30\n\x0ctrainer_mode\x18\x04 \x01(\x0e\x32\x1a.trainshape.v1.TrainerMode\x12\x18\n\x10\x61\x63\x63\x65lerator_type\x18\x05 \x01(\t\x12\x12\n\nnode_count\x18\x06 \x01(\x05\x12\x19\n\x11\x61\x63\x63\x65lerator_count\x18\x07 \x01(\x05\x12$\n\x1cmax_supported_context_length\x18\x08 \x01(\x05\x12#\n\x1b\x62\x61se_model_weight_precision\x18\t \x01(\t\x12\x19\n\x11trainer_image_tag\x18\n \x01(\t\x12 \n\x18\x64\x65ployment_shape_version\x18\x0b \x01(\t\x12\x1c\n\x14\x64\x65ployment_image_tag\x18\x0c \x01(\t\x12>\n\x17trainer_sharding_scheme\x18\r \x01(\x0b\x32\x1d.trainshape.v1.ShardingScheme\x12\x33\n\x06labels\x18\x0e \x03(\x0b\x32#.trainshape.v1.Snapshot.LabelsEntry\x12%\n\x06recipe\x18\x0f \x01(\x0b\x32\x15.trainshape.v1.Recipe\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb2\x01\n\x08\x45vidence\x12*\n\x04kind\x18\x01 \x01(\x0e\x32\x1c.trainshape.v1.Evidence.Kind\x12\x0b\n\x03uri\x18\x02 \x01(\t\x12\x0c\n\x04note\x18\x03 \x01(\t\x12)\n!tokens_per_second_per_accelerator\x18\x04 \x01(\x01\"4\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x07\n\x03RUN\x10\x01\x12\r\n\tPUBLISHED\x10\x02\"\x90\x03\n\x14TrainingShapeVersion\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x08snapshot\x18\x02 \x01(\x0b\x32\x17.trainshape.v1.Snapshot\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x38\n\x05state\x18\x04 \x01(\x0e\x32).trainshape.v1.TrainingShapeVersion.State\x12\x11\n\tvalidated\x18\x05 \x01(\x08\x12\x18\n\x10latest_validated\x18\x06 \x01(\x08\x12\x0e\n\x06public\x18\x07 \x01(\x08\x12)\n\x08\x65vidence\x18\x08 \x01(\x0b\x32\x17.trainshape.v1.Evidence\x12\x15\n\rrevoke_reason\x18\t \x01(\t\x12/\n\x0b\x63reate_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"E\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\t\n\x05\x44RAFT\x10\x01\x12\r\n\tVALIDATED\x10\x02\x12\x0b\n\x07REVOKED\x10\x03\"\xfe\x01\n\x0b\x41\x63\x63\x65lerator\x12\x18\n\x10\x61\x63\x63\x65lerator_type\x18\x01 \x01(\t\x12\x0e\n\x06vendor\x18\x02 \x01(\t\x12\x11\n\tmemory_gb\x18\x03 \x01(\x05\x12\x0f\n\x07\x61liases\x18\x04 \x03(\t\x12\x38\n\nprecisions\x18\x05 \x03(\x0e\x32$.trainshape.v1.Accelerator.Precision\x12\x19\n\x11usable_memory_mib\x18\x06 \x01(\x05\"L\n\tPrecision\x12\x19\n\x15PRECISION_UNSPECIFIED\x10\x00\x12\x08\n\x04\x46P16\x10\x01\x12\x08\n\x04\x42\x46\x31\x36\x10\x02\x12\x07\n\x03\x46P8\x10\x03\x12\x07\n\x03\x46P4\x10\x04\"\xd3\x04\n\x05Model\x12\x12\n\nbase_model\x18\x01 \x01(\t\x12\x12\n\nmodel_type\x18\x02 \x01(\t\x12\x17\n\x0fparameter_count\x18\x03 \x01(\x03\x12\x1b\n\x13num_attention_heads\x18\x04 \x01(\x05\x12\x14\n\x0c\x64\x65rived_from\x18\x05 \x01(\t\x12\x19\n\x11num_hidden_layers\x18\x06 \x01(\x05\x12\x13\n\x0bhidden_size\x18\x07 \x01(\x05\x12\x19\n\x11intermediate_size\x18\x08 \x01(\x05\x12\x1b\n\x13num_key_value_heads\x18\t \x01(\x05\x12\x10\n\x08head_dim\x18\n \x01(\x05\x12\x12\n\nvocab_size\x18\x0b \x01(\x05\x12 \n\x13tie_word_embeddings\x18\x0c \x01(\x08H\x00\x88\x01\x01\x12\x1f\n\x17max_position_embeddings\x18\r \x01(\x05\x12\x13\n\x0bnum_experts\x18\x0e \x01(\x05\x12\x1d\n\x15num_experts_per_token\x18\x0f \x01(\x05\x12\x1d\n\x15moe_intermediate_size\x18\x10 \x01(\x05\x12\'\n\x1fshared_expert_intermediate_size\x18\x11 \x01(\x05\x12\x18\n\x10num_dense_layers\x18\x12 \x01(\x05\x12\x14\n\x0ckv_lora_rank\x18\x13 \x01(\x05\x12\x13\n\x0bq_lora_rank\x18\x14 \x01(\x05\x12\x18\n\x10qk_rope_head_dim\x18\x15 \x01(\x05\x12\x12\n\nv_head_dim\x18\x16 \x01(\x05\x42\x16\n\x14_tie_word_embeddings\"\x92\x01\n\x0c\x43\x61talogShape\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06public\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12)\n\x08snapshot\x18\x03 \x01(\x0b\x32\x17.trainshape.v1.Snapshot\x12)\n\x08\x65vidence\x18\x04 \x01(\x0b\x32\x17.trainshape.v1.EvidenceB\t\n\x07_public\"\x8e\x01\n\x07\x43\x61talog\x12\x30\n\x0c\x61\x63\x63\x65lerators\x18\x01 \x03(\x0b\x32\x1a.trainshape.v1.Accelerator\x12$\n\x06models\x18\x02 \x03(\x0b\x32\x14.trainshape.v1.Model\x12+\n\x06shapes\x18\x03 \x03(\x0b\x32\x1b.trainshape.v1.CatalogShape*c\n\x0bTrainerMode\x12\x1c\n\x18TRAINER_MODE_UNSPECIFIED\x10\x00\x12\x12\n\x0ePOLICY_TRAINER\x10\x01\x12\x10\n\x0c\x46ORWARD_ONLY\x10\x02\x12\x10\n\x0cLORA_TRAINER\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,28 +34,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SNAPSHOT_LABELSENTRY']._loaded_options = None
   _globals['_SNAPSHOT_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_TRAINERMODE']._serialized_start=1872
-  _globals['_TRAINERMODE']._serialized_end=1971
+  _globals['_TRAINERMODE']._serialized_start=3938
+  _globals['_TRAINERMODE']._serialized_end=4037
   _globals['_SHARDINGSCHEME']._serialized_start=82
   _globals['_SHARDINGSCHEME']._serialized_end=243
-  _globals['_SNAPSHOT']._serialized_start=246
-  _globals['_SNAPSHOT']._serialized_end=774
-  _globals['_SNAPSHOT_LABELSENTRY']._serialized_start=729
-  _globals['_SNAPSHOT_LABELSENTRY']._serialized_end=774
-  _globals['_EVIDENCE']._serialized_start=777
-  _globals['_EVIDENCE']._serialized_end=955
-  _globals['_EVIDENCE_KIND']._serialized_start=903
-  _globals['_EVIDENCE_KIND']._serialized_end=955
-  _globals['_TRAININGSHAPEVERSION']._serialized_start=958
-  _globals['_TRAININGSHAPEVERSION']._serialized_end=1358
-  _globals['_TRAININGSHAPEVERSION_STATE']._serialized_start=1289
-  _globals['_TRAININGSHAPEVERSION_STATE']._serialized_end=1358
-  _globals['_ACCELERATOR']._serialized_start=1360
-  _globals['_ACCELERATOR']._serialized_end=1451
-  _globals['_MODEL']._serialized_start=1453
-  _globals['_MODEL']._serialized_end=1576
-  _globals['_CATALOGSHAPE']._serialized_start=1579
-  _globals['_CATALOGSHAPE']._serialized_end=1725
-  _globals['_CATALOG']._serialized_start=1728
-  _globals['_CATALOG']._serialized_end=1870
+  _globals['_RECIPE']._serialized_start=246
+  _globals['_RECIPE']._serialized_end=1633
+  _globals['_RECIPE_DATASHARDING']._serialized_start=973
+  _globals['_RECIPE_DATASHARDING']._serialized_end=1060
+  _globals['_RECIPE_STATEPRECISION']._serialized_start=1062
+  _globals['_RECIPE_STATEPRECISION']._serialized_end=1165
+  _globals['_RECIPE_OPTIMIZER']._serialized_start=1167
+  _globals['_RECIPE_OPTIMIZER']._serialized_end=1251
+  _globals['_RECIPE_ACTIVATIONCHECKPOINTING']._serialized_start=1253
+  _globals['_RECIPE_ACTIVATIONCHECKPOINTING']._serialized_end=1359
+  _globals['_RECIPE_LOSS']._serialized_start=1361
+  _globals['_RECIPE_LOSS']._serialized_end=1451
+  _globals['_RECIPE_CONTEXTPARALLELSTYLE']._serialized_start=1453
+  _globals['_RECIPE_CONTEXTPARALLELSTYLE']._serialized_end=1538
+  _globals['_SNAPSHOT']._serialized_start=1636
+  _globals['_SNAPSHOT']._serialized_end=2203
+  _globals['_SNAPSHOT_LABELSENTRY']._serialized_start=2158
+  _globals['_SNAPSHOT_LABELSENTRY']._serialized_end=2203
+  _globals['_EVIDENCE']._serialized_start=2206
+  _globals['_EVIDENCE']._serialized_end=2384
+  _globals['_EVIDENCE_KIND']._serialized_start=2332
+  _globals['_EVIDENCE_KIND']._serialized_end=2384
+  _globals['_TRAININGSHAPEVERSION']._serialized_start=2387
+  _globals['_TRAININGSHAPEVERSION']._serialized_end=2787
+  _globals['_TRAININGSHAPEVERSION_STATE']._serialized_start=2718
+  _globals['_TRAININGSHAPEVERSION_STATE']._serialized_end=2787
+  _globals['_ACCELERATOR']._serialized_start=2790
+  _globals['_ACCELERATOR']._serialized_end=3044
+  _globals['_ACCELERATOR_PRECISION']._serialized_start=2968
+  _globals['_ACCELERATOR_PRECISION']._serialized_end=3044
+  _globals['_MODEL']._serialized_start=3047
+  _globals['_MODEL']._serialized_end=3642
+  _globals['_CATALOGSHAPE']._serialized_start=3645
+  _globals['_CATALOGSHAPE']._serialized_end=3791
+  _globals['_CATALOG']._serialized_start=3794
+  _globals['_CATALOG']._serialized_end=3936
 # @@protoc_insertion_point(module_scope)

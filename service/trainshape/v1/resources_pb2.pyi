@@ -87,6 +87,279 @@ class ShardingScheme(_message.Message):
 Global___ShardingScheme: _TypeAlias = ShardingScheme  # noqa: Y015
 
 @_typing.final
+class Recipe(_message.Message):
+    """How a run is set up, beyond its parallelism. Zero, empty and unset all mean "not stated"."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _DataSharding:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _DataShardingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Recipe._DataSharding.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        DATA_SHARDING_UNSPECIFIED: Recipe._DataSharding.ValueType  # 0
+        """Not stated."""
+        DDP: Recipe._DataSharding.ValueType  # 1
+        """Nothing: each rank has a whole copy."""
+        ZERO1: Recipe._DataSharding.ValueType  # 2
+        """The optimizer's state, as Megatron's distributed optimizer does."""
+        ZERO2: Recipe._DataSharding.ValueType  # 3
+        """The gradients too."""
+        ZERO3: Recipe._DataSharding.ValueType  # 4
+        """The weights too, as FSDP's full shard does."""
+
+    class DataSharding(_DataSharding, metaclass=_DataShardingEnumTypeWrapper):
+        """What the data-parallel ranks split between them."""
+
+    DATA_SHARDING_UNSPECIFIED: Recipe.DataSharding.ValueType  # 0
+    """Not stated."""
+    DDP: Recipe.DataSharding.ValueType  # 1
+    """Nothing: each rank has a whole copy."""
+    ZERO1: Recipe.DataSharding.ValueType  # 2
+    """The optimizer's state, as Megatron's distributed optimizer does."""
+    ZERO2: Recipe.DataSharding.ValueType  # 3
+    """The gradients too."""
+    ZERO3: Recipe.DataSharding.ValueType  # 4
+    """The weights too, as FSDP's full shard does."""
+
+    class _StatePrecision:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _StatePrecisionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Recipe._StatePrecision.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        STATE_PRECISION_UNSPECIFIED: Recipe._StatePrecision.ValueType  # 0
+        """Not stated."""
+        MASTER_WEIGHTS: Recipe._StatePrecision.ValueType  # 1
+        """16-bit weights, with an fp32 copy and optimizer."""
+        FP32_WEIGHTS: Recipe._StatePrecision.ValueType  # 2
+        """fp32 weights and optimizer, as under autocast."""
+        PURE_16BIT: Recipe._StatePrecision.ValueType  # 3
+        """16-bit weights and optimizer."""
+
+    class StatePrecision(_StatePrecision, metaclass=_StatePrecisionEnumTypeWrapper):
+        """The precision of the weights and the optimizer's state."""
+
+    STATE_PRECISION_UNSPECIFIED: Recipe.StatePrecision.ValueType  # 0
+    """Not stated."""
+    MASTER_WEIGHTS: Recipe.StatePrecision.ValueType  # 1
+    """16-bit weights, with an fp32 copy and optimizer."""
+    FP32_WEIGHTS: Recipe.StatePrecision.ValueType  # 2
+    """fp32 weights and optimizer, as under autocast."""
+    PURE_16BIT: Recipe.StatePrecision.ValueType  # 3
+    """16-bit weights and optimizer."""
+
+    class _Optimizer:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _OptimizerEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Recipe._Optimizer.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        OPTIMIZER_UNSPECIFIED: Recipe._Optimizer.ValueType  # 0
+        """Not stated."""
+        ADAM: Recipe._Optimizer.ValueType  # 1
+        """Adam or AdamW."""
+        ADAM_8BIT: Recipe._Optimizer.ValueType  # 2
+        """Adam or AdamW with 8-bit moments."""
+        OTHER_OPTIMIZER: Recipe._Optimizer.ValueType  # 3
+        """Any other."""
+
+    class Optimizer(_Optimizer, metaclass=_OptimizerEnumTypeWrapper):
+        """The optimizer, by the state that it keeps."""
+
+    OPTIMIZER_UNSPECIFIED: Recipe.Optimizer.ValueType  # 0
+    """Not stated."""
+    ADAM: Recipe.Optimizer.ValueType  # 1
+    """Adam or AdamW."""
+    ADAM_8BIT: Recipe.Optimizer.ValueType  # 2
+    """Adam or AdamW with 8-bit moments."""
+    OTHER_OPTIMIZER: Recipe.Optimizer.ValueType  # 3
+    """Any other."""
+
+    class _ActivationCheckpointing:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _ActivationCheckpointingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Recipe._ActivationCheckpointing.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        ACTIVATION_CHECKPOINTING_UNSPECIFIED: Recipe._ActivationCheckpointing.ValueType  # 0
+        """Not stated."""
+        KEEP_ALL: Recipe._ActivationCheckpointing.ValueType  # 1
+        """None."""
+        SELECTIVE: Recipe._ActivationCheckpointing.ValueType  # 2
+        """Some operations, or some layers."""
+        FULL: Recipe._ActivationCheckpointing.ValueType  # 3
+        """All but each layer's input."""
+
+    class ActivationCheckpointing(_ActivationCheckpointing, metaclass=_ActivationCheckpointingEnumTypeWrapper):
+        """Which activations are computed again in the backward pass, instead of being kept."""
+
+    ACTIVATION_CHECKPOINTING_UNSPECIFIED: Recipe.ActivationCheckpointing.ValueType  # 0
+    """Not stated."""
+    KEEP_ALL: Recipe.ActivationCheckpointing.ValueType  # 1
+    """None."""
+    SELECTIVE: Recipe.ActivationCheckpointing.ValueType  # 2
+    """Some operations, or some layers."""
+    FULL: Recipe.ActivationCheckpointing.ValueType  # 3
+    """All but each layer's input."""
+
+    class _Loss:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _LossEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Recipe._Loss.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        LOSS_UNSPECIFIED: Recipe._Loss.ValueType  # 0
+        """Not stated."""
+        FULL_LOGITS: Recipe._Loss.ValueType  # 1
+        """From the whole logits, with the usual cross-entropy."""
+        FUSED_CROSS_ENTROPY: Recipe._Loss.ValueType  # 2
+        """From the whole logits, with a kernel that makes no further copy of them."""
+        CHUNKED_LOGITS: Recipe._Loss.ValueType  # 3
+        """In chunks, so that the logits never exist whole."""
+
+    class Loss(_Loss, metaclass=_LossEnumTypeWrapper):
+        """How the loss is computed."""
+
+    LOSS_UNSPECIFIED: Recipe.Loss.ValueType  # 0
+    """Not stated."""
+    FULL_LOGITS: Recipe.Loss.ValueType  # 1
+    """From the whole logits, with the usual cross-entropy."""
+    FUSED_CROSS_ENTROPY: Recipe.Loss.ValueType  # 2
+    """From the whole logits, with a kernel that makes no further copy of them."""
+    CHUNKED_LOGITS: Recipe.Loss.ValueType  # 3
+    """In chunks, so that the logits never exist whole."""
+
+    class _ContextParallelStyle:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _ContextParallelStyleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Recipe._ContextParallelStyle.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        CONTEXT_PARALLEL_STYLE_UNSPECIFIED: Recipe._ContextParallelStyle.ValueType  # 0
+        """Not stated."""
+        RING: Recipe._ContextParallelStyle.ValueType  # 1
+        """Keys and values travel between the ranks."""
+        ULYSSES: Recipe._ContextParallelStyle.ValueType  # 2
+        """Each rank takes the whole sequence for some of the heads."""
+
+    class ContextParallelStyle(_ContextParallelStyle, metaclass=_ContextParallelStyleEnumTypeWrapper):
+        """How context-parallel ranks share attention."""
+
+    CONTEXT_PARALLEL_STYLE_UNSPECIFIED: Recipe.ContextParallelStyle.ValueType  # 0
+    """Not stated."""
+    RING: Recipe.ContextParallelStyle.ValueType  # 1
+    """Keys and values travel between the ranks."""
+    ULYSSES: Recipe.ContextParallelStyle.ValueType  # 2
+    """Each rank takes the whole sequence for some of the heads."""
+
+    FRAMEWORK_FIELD_NUMBER: _builtins.int
+    DATA_SHARDING_FIELD_NUMBER: _builtins.int
+    SHARD_GROUP_SIZE_FIELD_NUMBER: _builtins.int
+    STATE_PRECISION_FIELD_NUMBER: _builtins.int
+    OPTIMIZER_FIELD_NUMBER: _builtins.int
+    ACTIVATION_CHECKPOINTING_FIELD_NUMBER: _builtins.int
+    LOSS_FIELD_NUMBER: _builtins.int
+    OFFLOAD_OPTIMIZER_FIELD_NUMBER: _builtins.int
+    OFFLOAD_PARAMETERS_FIELD_NUMBER: _builtins.int
+    OFFLOAD_ACTIVATIONS_FIELD_NUMBER: _builtins.int
+    OPTIMIZER_IN_BACKWARD_FIELD_NUMBER: _builtins.int
+    MICRO_BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    GLOBAL_BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_LORA_RANK_FIELD_NUMBER: _builtins.int
+    CONTEXT_PARALLEL_STYLE_FIELD_NUMBER: _builtins.int
+    VIRTUAL_PIPELINE_PARALLELISM_FIELD_NUMBER: _builtins.int
+    PIPELINE_LAYERS_FIELD_NUMBER: _builtins.int
+    EXTENDS_CONTEXT_FIELD_NUMBER: _builtins.int
+    framework: _builtins.str
+    """Stored in lower case. Checks know `megatron`, `transformers`, `deepspeed`, `torchtitan`,
+    `nanotron` and `verl`; others are allowed.
+    """
+    data_sharding: Global___Recipe.DataSharding.ValueType
+    """What the data-parallel ranks split between them."""
+    shard_group_size: _builtins.int
+    """The ranks that share one copy, for HSDP; 0 means all data-parallel ranks."""
+    state_precision: Global___Recipe.StatePrecision.ValueType
+    """The precision of the weights and the optimizer's state."""
+    optimizer: Global___Recipe.Optimizer.ValueType
+    """The optimizer."""
+    activation_checkpointing: Global___Recipe.ActivationCheckpointing.ValueType
+    """Which activations are computed again."""
+    loss: Global___Recipe.Loss.ValueType
+    """How the loss is computed."""
+    offload_optimizer: _builtins.bool
+    """Whether the optimizer's state is kept on the host. A paged optimizer counts."""
+    offload_parameters: _builtins.bool
+    """Whether the weights are kept on the host."""
+    offload_activations: _builtins.bool
+    """Whether activations are kept on the host."""
+    optimizer_in_backward: _builtins.bool
+    """Whether the optimizer steps during the backward pass, so that gradients are not kept."""
+    micro_batch_size: _builtins.int
+    """Sequences in one forward pass of one data-parallel rank."""
+    global_batch_size: _builtins.int
+    """Sequences in one optimizer step, over all ranks."""
+    max_lora_rank: _builtins.int
+    """The largest LoRA rank that was validated."""
+    context_parallel_style: Global___Recipe.ContextParallelStyle.ValueType
+    """How context-parallel ranks share attention."""
+    virtual_pipeline_parallelism: _builtins.int
+    """The stages that each pipeline rank holds."""
+    extends_context: _builtins.bool
+    """Whether the run scales positions past the model's own limit."""
+    @_builtins.property
+    def pipeline_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For an uneven split, the layers of each stage in the model's order: pp entries, or pp times
+        the virtual degree. A stage may have 0.
+        """
+
+    def __init__(
+        self,
+        *,
+        framework: _builtins.str = ...,
+        data_sharding: Global___Recipe.DataSharding.ValueType = ...,
+        shard_group_size: _builtins.int = ...,
+        state_precision: Global___Recipe.StatePrecision.ValueType = ...,
+        optimizer: Global___Recipe.Optimizer.ValueType = ...,
+        activation_checkpointing: Global___Recipe.ActivationCheckpointing.ValueType = ...,
+        loss: Global___Recipe.Loss.ValueType = ...,
+        offload_optimizer: _builtins.bool | None = ...,
+        offload_parameters: _builtins.bool | None = ...,
+        offload_activations: _builtins.bool | None = ...,
+        optimizer_in_backward: _builtins.bool | None = ...,
+        micro_batch_size: _builtins.int = ...,
+        global_batch_size: _builtins.int = ...,
+        max_lora_rank: _builtins.int = ...,
+        context_parallel_style: Global___Recipe.ContextParallelStyle.ValueType = ...,
+        virtual_pipeline_parallelism: _builtins.int = ...,
+        pipeline_layers: _abc.Iterable[_builtins.int] | None = ...,
+        extends_context: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_offload_activations", b"_offload_activations", "_offload_optimizer", b"_offload_optimizer", "_offload_parameters", b"_offload_parameters", "_optimizer_in_backward", b"_optimizer_in_backward", "offload_activations", b"offload_activations", "offload_optimizer", b"offload_optimizer", "offload_parameters", b"offload_parameters", "optimizer_in_backward", b"optimizer_in_backward"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offload_activations", b"_offload_activations", "_offload_optimizer", b"_offload_optimizer", "_offload_parameters", b"_offload_parameters", "_optimizer_in_backward", b"_optimizer_in_backward", "activation_checkpointing", b"activation_checkpointing", "context_parallel_style", b"context_parallel_style", "data_sharding", b"data_sharding", "extends_context", b"extends_context", "framework", b"framework", "global_batch_size", b"global_batch_size", "loss", b"loss", "max_lora_rank", b"max_lora_rank", "micro_batch_size", b"micro_batch_size", "offload_activations", b"offload_activations", "offload_optimizer", b"offload_optimizer", "offload_parameters", b"offload_parameters", "optimizer", b"optimizer", "optimizer_in_backward", b"optimizer_in_backward", "pipeline_layers", b"pipeline_layers", "shard_group_size", b"shard_group_size", "state_precision", b"state_precision", "virtual_pipeline_parallelism", b"virtual_pipeline_parallelism"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__offload_activations: _TypeAlias = _typing.Literal["offload_activations"]  # noqa: Y015
+    _WhichOneofArgType__offload_activations: _TypeAlias = _typing.Literal["_offload_activations", b"_offload_activations"]  # noqa: Y015
+    _WhichOneofReturnType__offload_optimizer: _TypeAlias = _typing.Literal["offload_optimizer"]  # noqa: Y015
+    _WhichOneofArgType__offload_optimizer: _TypeAlias = _typing.Literal["_offload_optimizer", b"_offload_optimizer"]  # noqa: Y015
+    _WhichOneofReturnType__offload_parameters: _TypeAlias = _typing.Literal["offload_parameters"]  # noqa: Y015
+    _WhichOneofArgType__offload_parameters: _TypeAlias = _typing.Literal["_offload_parameters", b"_offload_parameters"]  # noqa: Y015
+    _WhichOneofReturnType__optimizer_in_backward: _TypeAlias = _typing.Literal["optimizer_in_backward"]  # noqa: Y015
+    _WhichOneofArgType__optimizer_in_backward: _TypeAlias = _typing.Literal["_optimizer_in_backward", b"_optimizer_in_backward"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__offload_activations) -> _WhichOneofReturnType__offload_activations | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__offload_optimizer) -> _WhichOneofReturnType__offload_optimizer | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__offload_parameters) -> _WhichOneofReturnType__offload_parameters | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__optimizer_in_backward) -> _WhichOneofReturnType__optimizer_in_backward | None: ...
+
+Global___Recipe: _TypeAlias = Recipe  # noqa: Y015
+
+@_typing.final
 class Snapshot(_message.Message):
     """One training configuration. It never changes: a changed snapshot is a new version."""
 
@@ -126,6 +399,7 @@ class Snapshot(_message.Message):
     DEPLOYMENT_IMAGE_TAG_FIELD_NUMBER: _builtins.int
     TRAINER_SHARDING_SCHEME_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    RECIPE_FIELD_NUMBER: _builtins.int
     base_model: _builtins.str
     """The model that it trains, such as `Qwen/Qwen3-8B`. Required."""
     model_type: _builtins.str
@@ -156,7 +430,11 @@ class Snapshot(_message.Message):
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Anything else that launchers need, such as the framework. Part of the digest."""
+        """Anything else that launchers need. Part of the digest, and never read as a recipe."""
+
+    @_builtins.property
+    def recipe(self) -> Global___Recipe:
+        """How the run is set up. Part of the digest, if it states anything."""
 
     def __init__(
         self,
@@ -175,10 +453,11 @@ class Snapshot(_message.Message):
         deployment_image_tag: _builtins.str = ...,
         trainer_sharding_scheme: Global___ShardingScheme | None = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        recipe: Global___Recipe | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["trainer_sharding_scheme", b"trainer_sharding_scheme"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["recipe", b"recipe", "trainer_sharding_scheme", b"trainer_sharding_scheme"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_count", b"accelerator_count", "accelerator_type", b"accelerator_type", "base_model", b"base_model", "base_model_weight_precision", b"base_model_weight_precision", "deployment_image_tag", b"deployment_image_tag", "deployment_shape_version", b"deployment_shape_version", "labels", b"labels", "max_supported_context_length", b"max_supported_context_length", "model_type", b"model_type", "node_count", b"node_count", "parameter_count", b"parameter_count", "trainer_image_tag", b"trainer_image_tag", "trainer_mode", b"trainer_mode", "trainer_sharding_scheme", b"trainer_sharding_scheme"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_count", b"accelerator_count", "accelerator_type", b"accelerator_type", "base_model", b"base_model", "base_model_weight_precision", b"base_model_weight_precision", "deployment_image_tag", b"deployment_image_tag", "deployment_shape_version", b"deployment_shape_version", "labels", b"labels", "max_supported_context_length", b"max_supported_context_length", "model_type", b"model_type", "node_count", b"node_count", "parameter_count", b"parameter_count", "recipe", b"recipe", "trainer_image_tag", b"trainer_image_tag", "trainer_mode", b"trainer_mode", "trainer_sharding_scheme", b"trainer_sharding_scheme"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -338,19 +617,58 @@ class Accelerator(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _Precision:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _PrecisionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Accelerator._Precision.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        PRECISION_UNSPECIFIED: Accelerator._Precision.ValueType  # 0
+        """Not allowed."""
+        FP16: Accelerator._Precision.ValueType  # 1
+        """IEEE half precision."""
+        BF16: Accelerator._Precision.ValueType  # 2
+        """bfloat16."""
+        FP8: Accelerator._Precision.ValueType  # 3
+        """8-bit floats, MXFP8 included."""
+        FP4: Accelerator._Precision.ValueType  # 4
+        """4-bit floats: NVFP4 or MXFP4."""
+
+    class Precision(_Precision, metaclass=_PrecisionEnumTypeWrapper):
+        """A number format that an accelerator computes in."""
+
+    PRECISION_UNSPECIFIED: Accelerator.Precision.ValueType  # 0
+    """Not allowed."""
+    FP16: Accelerator.Precision.ValueType  # 1
+    """IEEE half precision."""
+    BF16: Accelerator.Precision.ValueType  # 2
+    """bfloat16."""
+    FP8: Accelerator.Precision.ValueType  # 3
+    """8-bit floats, MXFP8 included."""
+    FP4: Accelerator.Precision.ValueType  # 4
+    """4-bit floats: NVFP4 or MXFP4."""
+
     ACCELERATOR_TYPE_FIELD_NUMBER: _builtins.int
     VENDOR_FIELD_NUMBER: _builtins.int
     MEMORY_GB_FIELD_NUMBER: _builtins.int
     ALIASES_FIELD_NUMBER: _builtins.int
+    PRECISIONS_FIELD_NUMBER: _builtins.int
+    USABLE_MEMORY_MIB_FIELD_NUMBER: _builtins.int
     accelerator_type: _builtins.str
     """The canonical type, such as `NVIDIA_H100_80GB`. Required."""
     vendor: _builtins.str
     """`NVIDIA`, `AMD`, `GOOGLE`, …"""
     memory_gb: _builtins.int
     """Nominal memory, in GB."""
+    usable_memory_mib: _builtins.int
+    """The memory that a process can allocate, in MiB. If 0, the packaged accelerator's."""
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other spellings. Case is ignored, and space, `-` and `_` are alike."""
+
+    @_builtins.property
+    def precisions(self) -> _containers.RepeatedScalarFieldContainer[Global___Accelerator.Precision.ValueType]:
+        """What it computes in. If empty, those of the packaged accelerator of this name."""
 
     def __init__(
         self,
@@ -359,10 +677,12 @@ class Accelerator(_message.Message):
         vendor: _builtins.str = ...,
         memory_gb: _builtins.int = ...,
         aliases: _abc.Iterable[_builtins.str] | None = ...,
+        precisions: _abc.Iterable[Global___Accelerator.Precision.ValueType] | None = ...,
+        usable_memory_mib: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_type", b"accelerator_type", "aliases", b"aliases", "memory_gb", b"memory_gb", "vendor", b"vendor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_type", b"accelerator_type", "aliases", b"aliases", "memory_gb", b"memory_gb", "precisions", b"precisions", "usable_memory_mib", b"usable_memory_mib", "vendor", b"vendor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -370,7 +690,9 @@ Global___Accelerator: _TypeAlias = Accelerator  # noqa: Y015
 
 @_typing.final
 class Model(_message.Message):
-    """The facts about a model that checks and matches need."""
+    """The facts about a model that checks and matches need, under Hugging Face's names. 0 means
+    unknown. A model inherits each fact that it leaves out from the nearest ancestor that states it.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -379,6 +701,23 @@ class Model(_message.Message):
     PARAMETER_COUNT_FIELD_NUMBER: _builtins.int
     NUM_ATTENTION_HEADS_FIELD_NUMBER: _builtins.int
     DERIVED_FROM_FIELD_NUMBER: _builtins.int
+    NUM_HIDDEN_LAYERS_FIELD_NUMBER: _builtins.int
+    HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
+    INTERMEDIATE_SIZE_FIELD_NUMBER: _builtins.int
+    NUM_KEY_VALUE_HEADS_FIELD_NUMBER: _builtins.int
+    HEAD_DIM_FIELD_NUMBER: _builtins.int
+    VOCAB_SIZE_FIELD_NUMBER: _builtins.int
+    TIE_WORD_EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    MAX_POSITION_EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    NUM_EXPERTS_FIELD_NUMBER: _builtins.int
+    NUM_EXPERTS_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    MOE_INTERMEDIATE_SIZE_FIELD_NUMBER: _builtins.int
+    SHARED_EXPERT_INTERMEDIATE_SIZE_FIELD_NUMBER: _builtins.int
+    NUM_DENSE_LAYERS_FIELD_NUMBER: _builtins.int
+    KV_LORA_RANK_FIELD_NUMBER: _builtins.int
+    Q_LORA_RANK_FIELD_NUMBER: _builtins.int
+    QK_ROPE_HEAD_DIM_FIELD_NUMBER: _builtins.int
+    V_HEAD_DIM_FIELD_NUMBER: _builtins.int
     base_model: _builtins.str
     """Its name, compared exactly. Required in a catalog."""
     model_type: _builtins.str
@@ -389,6 +728,40 @@ class Model(_message.Message):
     """Its attention heads; 0 if unknown."""
     derived_from: _builtins.str
     """The model that it is a fine-tune of. Cycles are refused."""
+    num_hidden_layers: _builtins.int
+    """Its transformer layers."""
+    hidden_size: _builtins.int
+    """The width of a token's vector. A model with this and no `num_experts` is dense."""
+    intermediate_size: _builtins.int
+    """The width of a dense feed-forward layer."""
+    num_key_value_heads: _builtins.int
+    """Its key-value heads."""
+    head_dim: _builtins.int
+    """The width of a query's head."""
+    vocab_size: _builtins.int
+    """The tokens of its vocabulary."""
+    tie_word_embeddings: _builtins.bool
+    """Whether the output layer shares the embedding's weights."""
+    max_position_embeddings: _builtins.int
+    """The longest sequence that its positions cover."""
+    num_experts: _builtins.int
+    """The routed experts of a layer."""
+    num_experts_per_token: _builtins.int
+    """How many of them each token goes to."""
+    moe_intermediate_size: _builtins.int
+    """The width of one routed expert."""
+    shared_expert_intermediate_size: _builtins.int
+    """The width of a layer's shared experts together."""
+    num_dense_layers: _builtins.int
+    """In a model with experts, the layers that have none."""
+    kv_lora_rank: _builtins.int
+    """With multi-head latent attention (MLA), the rank of the keys and values."""
+    q_lora_rank: _builtins.int
+    """With MLA, the rank of the queries, if they are compressed."""
+    qk_rope_head_dim: _builtins.int
+    """With MLA, the part of `head_dim` that carries positions."""
+    v_head_dim: _builtins.int
+    """The width of a value's head, if it is not `head_dim`."""
     def __init__(
         self,
         *,
@@ -397,12 +770,31 @@ class Model(_message.Message):
         parameter_count: _builtins.int = ...,
         num_attention_heads: _builtins.int = ...,
         derived_from: _builtins.str = ...,
+        num_hidden_layers: _builtins.int = ...,
+        hidden_size: _builtins.int = ...,
+        intermediate_size: _builtins.int = ...,
+        num_key_value_heads: _builtins.int = ...,
+        head_dim: _builtins.int = ...,
+        vocab_size: _builtins.int = ...,
+        tie_word_embeddings: _builtins.bool | None = ...,
+        max_position_embeddings: _builtins.int = ...,
+        num_experts: _builtins.int = ...,
+        num_experts_per_token: _builtins.int = ...,
+        moe_intermediate_size: _builtins.int = ...,
+        shared_expert_intermediate_size: _builtins.int = ...,
+        num_dense_layers: _builtins.int = ...,
+        kv_lora_rank: _builtins.int = ...,
+        q_lora_rank: _builtins.int = ...,
+        qk_rope_head_dim: _builtins.int = ...,
+        v_head_dim: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_tie_word_embeddings", b"_tie_word_embeddings", "tie_word_embeddings", b"tie_word_embeddings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_model", b"base_model", "derived_from", b"derived_from", "model_type", b"model_type", "num_attention_heads", b"num_attention_heads", "parameter_count", b"parameter_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tie_word_embeddings", b"_tie_word_embeddings", "base_model", b"base_model", "derived_from", b"derived_from", "head_dim", b"head_dim", "hidden_size", b"hidden_size", "intermediate_size", b"intermediate_size", "kv_lora_rank", b"kv_lora_rank", "max_position_embeddings", b"max_position_embeddings", "model_type", b"model_type", "moe_intermediate_size", b"moe_intermediate_size", "num_attention_heads", b"num_attention_heads", "num_dense_layers", b"num_dense_layers", "num_experts", b"num_experts", "num_experts_per_token", b"num_experts_per_token", "num_hidden_layers", b"num_hidden_layers", "num_key_value_heads", b"num_key_value_heads", "parameter_count", b"parameter_count", "q_lora_rank", b"q_lora_rank", "qk_rope_head_dim", b"qk_rope_head_dim", "shared_expert_intermediate_size", b"shared_expert_intermediate_size", "tie_word_embeddings", b"tie_word_embeddings", "v_head_dim", b"v_head_dim", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__tie_word_embeddings: _TypeAlias = _typing.Literal["tie_word_embeddings"]  # noqa: Y015
+    _WhichOneofArgType__tie_word_embeddings: _TypeAlias = _typing.Literal["_tie_word_embeddings", b"_tie_word_embeddings"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tie_word_embeddings) -> _WhichOneofReturnType__tie_word_embeddings | None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
 

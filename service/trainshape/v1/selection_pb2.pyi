@@ -10,6 +10,7 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from trainshape.v1 import checks_pb2 as _checks_pb2
 from trainshape.v1 import resources_pb2 as _resources_pb2
 import builtins as _builtins
 import sys
@@ -99,12 +100,16 @@ class SelectShapeRequest(_message.Message):
     RANKING_FIELD_NUMBER: _builtins.int
     MAX_ALTERNATIVES_FIELD_NUMBER: _builtins.int
     MAX_STALENESS_FIELD_NUMBER: _builtins.int
+    FRAMEWORK_FIELD_NUMBER: _builtins.int
+    ALLOW_LORA_REFERENCE_FIELD_NUMBER: _builtins.int
     base_model: _builtins.str
     """The model to train, compared exactly. Required."""
     trainer_role: Global___SelectShapeRequest.TrainerRole.ValueType
     """Without LoRA, a policy needs a `POLICY_TRAINER` shape and a reference a `FORWARD_ONLY` one."""
     lora_rank: _builtins.int
-    """Above 0, the job needs a `LORA_TRAINER` shape, whatever its role."""
+    """Above 0, the job needs a `LORA_TRAINER` shape, whatever its role. If its recipe states a
+    `max_lora_rank`, the rank may be at most that.
+    """
     max_seq_len: _builtins.int
     """The shape must support at least this context length, in tokens."""
     accelerator_type: _builtins.str
@@ -133,6 +138,10 @@ class SelectShapeRequest(_message.Message):
     """The order of shapes that are otherwise as good."""
     max_alternatives: _builtins.int
     """How many runners-up to return; at most 10."""
+    framework: _builtins.str
+    """The shape's recipe must state this framework; case is ignored."""
+    allow_lora_reference: _builtins.bool
+    """A reference may also use a `LORA_TRAINER` shape, after any `FORWARD_ONLY` one."""
     @_builtins.property
     def alternative_accelerator_types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other accelerators that will do, in order of preference; at most 100."""
@@ -175,10 +184,12 @@ class SelectShapeRequest(_message.Message):
         ranking: Global___SelectShapeRequest.Ranking.ValueType = ...,
         max_alternatives: _builtins.int = ...,
         max_staleness: _duration_pb2.Duration | None = ...,
+        framework: _builtins.str = ...,
+        allow_lora_reference: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["max_staleness", b"max_staleness", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_type", b"accelerator_type", "account", b"account", "allow_compatible", b"allow_compatible", "alternative_accelerator_types", b"alternative_accelerator_types", "base_model", b"base_model", "base_model_weight_precision", b"base_model_weight_precision", "deployment_shape", b"deployment_shape", "excluded_accelerator_types", b"excluded_accelerator_types", "lora_rank", b"lora_rank", "max_accelerator_count", b"max_accelerator_count", "max_alternatives", b"max_alternatives", "max_node_count", b"max_node_count", "max_seq_len", b"max_seq_len", "max_staleness", b"max_staleness", "model", b"model", "public_only", b"public_only", "ranking", b"ranking", "run_evidence_only", b"run_evidence_only", "shape_account", b"shape_account", "trainer_role", b"trainer_role", "training_shape", b"training_shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_type", b"accelerator_type", "account", b"account", "allow_compatible", b"allow_compatible", "allow_lora_reference", b"allow_lora_reference", "alternative_accelerator_types", b"alternative_accelerator_types", "base_model", b"base_model", "base_model_weight_precision", b"base_model_weight_precision", "deployment_shape", b"deployment_shape", "excluded_accelerator_types", b"excluded_accelerator_types", "framework", b"framework", "lora_rank", b"lora_rank", "max_accelerator_count", b"max_accelerator_count", "max_alternatives", b"max_alternatives", "max_node_count", b"max_node_count", "max_seq_len", b"max_seq_len", "max_staleness", b"max_staleness", "model", b"model", "public_only", b"public_only", "ranking", b"ranking", "run_evidence_only", b"run_evidence_only", "shape_account", b"shape_account", "trainer_role", b"trainer_role", "training_shape", b"training_shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -354,6 +365,7 @@ class ExplainSelectionResponse(_message.Message):
         NAME_FIELD_NUMBER: _builtins.int
         FAILED_FIELD_NUMBER: _builtins.int
         VERSION_FIELD_NUMBER: _builtins.int
+        FINDINGS_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         """The version's name."""
         @_builtins.property
@@ -364,16 +376,21 @@ class ExplainSelectionResponse(_message.Message):
         def version(self) -> _resources_pb2.TrainingShapeVersion:
             """The version, as it stood at that revision."""
 
+        @_builtins.property
+        def findings(self) -> _containers.RepeatedCompositeFieldContainer[_checks_pb2.Finding]:
+            """If it fits, the findings that rank it after the others."""
+
         def __init__(
             self,
             *,
             name: _builtins.str = ...,
             failed: _abc.Iterable[_builtins.str] | None = ...,
             version: _resources_pb2.TrainingShapeVersion | None = ...,
+            findings: _abc.Iterable[_checks_pb2.Finding] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "name", b"name", "version", b"version"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "findings", b"findings", "name", b"name", "version", b"version"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -408,10 +425,13 @@ class ExplainSelectionResponse(_message.Message):
     HINTS_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     CANDIDATE_COUNT_FIELD_NUMBER: _builtins.int
+    SIMILAR_MODEL_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The revision that was asked."""
     candidate_count: _builtins.int
     """How many versions were considered, listed or not."""
+    similar_model: _builtins.str
+    """If the catalog doesn't know the job's model, one whose name is nearly the same."""
     @_builtins.property
     def selection(self) -> Global___SelectShapeResponse:
         """What SelectShape answers; absent on a miss."""
@@ -432,10 +452,11 @@ class ExplainSelectionResponse(_message.Message):
         hints: _abc.Iterable[Global___ExplainSelectionResponse.Hint] | None = ...,
         revision: _builtins.int = ...,
         candidate_count: _builtins.int = ...,
+        similar_model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["selection", b"selection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidate_count", b"candidate_count", "candidates", b"candidates", "hints", b"hints", "revision", b"revision", "selection", b"selection"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidate_count", b"candidate_count", "candidates", b"candidates", "hints", b"hints", "revision", b"revision", "selection", b"selection", "similar_model", b"similar_model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

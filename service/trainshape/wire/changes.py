@@ -31,7 +31,9 @@ def write_impact(jobs: Sequence[ImpactedJob] | None) -> pb.Impact | None:
 
 def write_created(outcome: Outcome) -> pb.CreateVersionResponse:
     version = write_version(outcome.version) if outcome.version else None
-    return pb.CreateVersionResponse(version=version, revision=outcome.revision)
+    return pb.CreateVersionResponse(
+        version=version, revision=outcome.revision, warnings=outcome.warnings
+    )
 
 
 def write_validated(outcome: Outcome) -> pb.ValidateVersionResponse:
@@ -39,6 +41,7 @@ def write_validated(outcome: Outcome) -> pb.ValidateVersionResponse:
         version=write_version(outcome.version) if outcome.version else None,
         impact=write_impact(outcome.impact),
         revision=outcome.revision,
+        warnings=outcome.warnings,
     )
 
 

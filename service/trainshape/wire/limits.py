@@ -26,6 +26,8 @@ _MAX_ITEMS = {
     "excluded_accelerator_types": 100,
     "aliases": 1000,
     "labels": 1000,
+    "pipeline_layers": 1000,
+    "precisions": 100,
 }
 
 _Check: TypeAlias = Callable[[Any], list[Violation] | None]
@@ -51,7 +53,7 @@ def _under(path: str, violations: list[Violation]) -> Iterator[Violation]:
 @functools.cache
 def _check_for(field: FieldDescriptor) -> _Check | None:
     check = _check_for_item(field)
-    if check is None or not is_repeated(field):
+    if not is_repeated(field) or (check is None and field.name not in _MAX_ITEMS):
         return check
     limit = _MAX_ITEMS.get(field.name, MAX_SHAPES)
 
@@ -64,7 +66,7 @@ def _check_for(field: FieldDescriptor) -> _Check | None:
         return [
             violation
             for index, item in enumerate(items)
-            if (found := check(item))
+            if check and (found := check(item))
             for violation in _under(f"[{index}]", found)
         ]
 

@@ -37,7 +37,7 @@ def write_job(job: Job) -> pb.SelectShapeRequest:
 
 def write_answer(answer: Answer, max_alternatives: int, request_id: str) -> pb.SelectShapeResponse:
     """The first choice, and the next ones as alternatives."""
-    version, match = answer.choices[0]
+    version, match, _ = answer.choices[0]
     response = pb.SelectShapeResponse(
         version=_winning_version(version),
         match=pb.SelectShapeResponse.Match.ValueType(match),
@@ -45,22 +45,26 @@ def write_answer(answer: Answer, max_alternatives: int, request_id: str) -> pb.S
         request_id=request_id,
         stale=answer.stale,
     )
-    for version, _ in answer.choices[1 : 1 + max_alternatives]:
-        response.alternatives.append(_winning_version(version))
+    for choice in answer.choices[1 : 1 + max_alternatives]:
+        response.alternatives.append(_winning_version(choice.version))
     return response
 
 
 def write_explanation(
     explanation: Explanation, max_alternatives: int, request_id: str
 ) -> pb.ExplainSelectionResponse:
-    answer, verdicts, hints = explanation
+    answer, verdicts, hints, similar_model = explanation
     response = pb.ExplainSelectionResponse(
         selection=write_answer(answer, max_alternatives, request_id) if answer.choices else None,
         revision=answer.revision,
         candidate_count=len(verdicts),
+        similar_model=similar_model,
     )
     for version, failed in verdicts[:_MAX_CANDIDATES]:
         response.candidates.add(name=version.name, failed=failed, version=write_version(version))
+    for candidate, choice in zip(response.candidates, answer.choices, strict=False):
+        for finding in choice.faults:
+            candidate.findings.add(**finding.stated())
     for description, job in hints:
         response.hints.add(description=description, request=write_job(job))
     return response

@@ -16,6 +16,7 @@ shapes:
   - {name: base, trainer_sharding_scheme: {tensor_parallelism: 4}}
   - {name: own, base_model: acme/own-shape, node_count: 4, accelerator_type: H200}
   - {name: untyped, base_model: acme/unregistered, parameter_count: 1000}
+  - {name: sizeless, base_model: acme/sizeless}
 cases:
   exact: {request: {}, expect: base, match: EXACT}
   a fine-tune: {request: {base_model: acme/tuned}, expect: base, match: DERIVED}
@@ -66,9 +67,11 @@ cases:
   a job can't shrink a registered fine-tune:
     {request: {base_model: acme/grown, model: {parameter_count: 1000}}, expect: miss}
   an ancestor of unknown size contradicts nothing:
-    request: {base_model: x, model: {derived_from: acme/own-shape, parameter_count: 9000}}
-    expect: own
+    request: {base_model: x, model: {derived_from: acme/sizeless, parameter_count: 9000}}
+    expect: sizeless
     match: DERIVED
+  an ancestor's size may be inherited:
+    {request: {base_model: x, model: {derived_from: acme/own-shape, parameter_count: 9000}}, expect: miss}
   a model's own shape is not held to the job's facts:
     {request: {model: {parameter_count: 9000}}, expect: base, match: EXACT}
   a customer's model by its facts:

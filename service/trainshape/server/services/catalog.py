@@ -65,7 +65,7 @@ class CatalogService:
     async def apply_catalog(self, request: pb.ApplyCatalogRequest, call: Call) -> Message:
         def write(session: Session, options: WriteOptions) -> Outcome:
             catalog = resources.read_catalog(request.catalog)
-            return apply_catalog(session, options, catalog, request.prune)
+            return apply_catalog(session, options, catalog, request.prune, request.strict)
 
         return await self._write(request, call, write, changes.write_applied)
 

@@ -7,6 +7,7 @@ from trainshape.catalog.launch import select_for_launch
 from trainshape.catalog.queries import context_length_of
 from trainshape.catalog.selector import Selector
 from trainshape.catalog.views import Views
+from trainshape.checks.review import check_shape
 from trainshape.domain.callers import Role
 from trainshape.server.rpc.pipeline import Call
 from trainshape.server.rpc.policy import Confinement, rpc
@@ -16,6 +17,7 @@ from trainshape.slots.syntax import max_hosts_in
 from trainshape.store.aio import AsyncDatabase, Lane
 from trainshape.store.reader import Reader
 from trainshape.v1 import messages as pb
+from trainshape.wire.checks import read_check, write_check
 from trainshape.wire.launch import read_launch
 
 # Up to each of these, planning takes a few milliseconds.
@@ -38,6 +40,12 @@ class PlanningService:
         self._views = views
         self._database = database
         self._pool = pool
+
+    @rpc(Role.READER, Confinement.FILTERED)
+    async def check_shape(self, request: pb.CheckShapeRequest, call: Call) -> pb.CheckShapeResponse:
+        view = await self._views.current()
+        reference = await view.reference_for(call.caller.account)
+        return write_check(check_shape(*read_check(request), reference))
 
     @rpc(Role.READER, Confinement.NOT_NEEDED, own_limits=True)
     async def resolve_slots(self, request: pb.ResolveSlotsRequest, call: Call) -> bytes:

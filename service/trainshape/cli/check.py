@@ -1,0 +1,141 @@
+"""`check`: what is wrong with a run, before it is launched."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trainshape.cli.files import known_to, print_warnings
+from trainshape.cli.importing import ImportOptions, Inputs, print_notes, split_inputs
+from trainshape.cli.options import OptionalConnection, flag
+from trainshape.display.findings import Subject, print_checked
+from trainshape.display.output import print_json_list
+from trainshape.domain.catalogs import Reference, check_catalog
+from trainshape.domain.errors import InvalidArgument, Reason, Violation, refuse
+from trainshape.domain.findings import Severity
+from trainshape.domain.snapshots import Snapshot, field_violations
+from trainshape.v1.resources_pb2 import Catalog
+from trainshape.wire import DEFAULT_ADDRESS
+
+if TYPE_CHECKING:
+    from trainshape.importers import Imported
+    from trainshape.manifest import Manifest
+
+
+def check(
+    options: ImportOptions,
+    connection: OptionalConnection,
+    words: Inputs = None,
+    catalog: Annotated[bool, flag("Check every version of a server that is not revoked.")] = False,
+    strict: Annotated[bool, flag("Exit 1 on a warning too.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print a list of CheckShapeResponse.")
+    ] = False,
+) -> None:
+    """Say whether a run would fail, and what would work. It exits 1 on an error.
+
+    It takes what `import` takes, or catalog files, and needs no server.
+
+    Example: trainshape check examples/catalog.yaml
+    """
+    from trainshape.checks.review import findings_of
+    from trainshape.wire.checks import write_check
+
+    if bool(words) == catalog:
+        raise typer.BadParameter("give either files or a command line, or --catalog")
+    if catalog:
+        subjects, reference = _served(connection)
+    else:
+        subjects, reference = _from_files(*split_inputs(words), options, connection)
+    results = [findings_of(subject.snapshot, reference) for subject in subjects]
+    if as_json:
+        print_json_list(map(write_check, results))
+    else:
+        print_checked(subjects, results)
+    if any(strict or each.severity is Severity.ERROR for found in results for each in found):
+        raise typer.Exit(1)
+
+
+def _served(connection: OptionalConnection) -> tuple[list[Subject], Reference]:
+    from trainshape.manifest.loading import as_reference
+
+    with dataclasses.replace(
+        connection, target=connection.target or DEFAULT_ADDRESS
+    ).client() as client:
+        versions = client.list_versions(filter="state!=REVOKED", page_size=1000)
+        subjects = [Subject(each.name, Snapshot.of(each.snapshot)) for each in versions]
+        return subjects, as_reference(known_to(client))
+
+
+def _from_files(
+    inputs: Sequence[str],
+    command: Sequence[str],
+    options: ImportOptions,
+    connection: OptionalConnection,
+) -> tuple[list[Subject], Reference]:
+    """Catalog files come first, so that the configs can use their models and accelerators."""
+    from trainshape.importers import is_config
+    from trainshape.manifest import load
+    from trainshape.manifest.loading import as_reference
+
+    known = Catalog()
+    if connection.target:
+        with connection.client() as client:
+            known = known_to(client)
+    reference = as_reference(known)
+    subjects: list[Subject] = []
+    configs = [each for each in inputs if is_config(each)]
+    if paths := [each for each in inputs if each not in configs]:
+        if not (configs or command) and options != ImportOptions(account=options.account):
+            raise typer.BadParameter("catalog files state their own hardware, model and context")
+        manifest = load(paths, options.account)
+        print_warnings(manifest.warnings)
+        subjects, reference = _of_manifest(manifest, reference)
+    if configs or command:
+        imported = options.read(configs, command, reference.accelerators)
+        print_notes(imported.notes)
+        name = " ".join(configs) or "the command line"
+        found, reference = _of_import(imported, name, reference)
+        subjects += found
+    if not subjects:
+        message = "there is no run to check; give a trainer's config, or a file with shapes"
+        raise InvalidArgument(Reason.INCOMPLETE_CONFIG, message)
+    return subjects, reference
+
+
+def _of_manifest(manifest: "Manifest", known: Reference) -> tuple[list[Subject], Reference]:
+    from trainshape.manifest import InvalidFiles
+
+    catalog, reference = manifest.checked(known)
+    # A write would also refuse a world size or heads that don't divide. Here those are findings.
+    errors = [each for each in manifest.check(known) if each.reason != Reason.INVALID_SNAPSHOT]
+    subjects = []
+    for index, shape in enumerate(catalog.shapes):
+        path = f"catalog.shapes[{index}]."
+        errors += map(manifest.locate, field_violations(shape.snapshot, f"{path}snapshot"))
+
+        def place(field: str, path: str = path) -> str:
+            problem = manifest.locate(Violation(path + field, ""))
+            return f"{problem.place}: {problem.field}"
+
+        subjects.append(Subject(shape.name, shape.snapshot, place))
+    if errors:
+        raise InvalidFiles(errors)
+    return subjects, reference
+
+
+def _of_import(
+    imported: "Imported", name: str, known: Reference
+) -> tuple[list[Subject], Reference]:
+    from trainshape.wire.resources import read_catalog
+
+    catalog, reference, _ = check_catalog(read_catalog(imported.catalog), known)
+    for shape in catalog.shapes:
+        refuse(field_violations(shape.snapshot, "snapshot"))
+
+    several = len(catalog.shapes) > 1
+    return [
+        Subject(each.name if several else name, each.snapshot, imported.sources[each.name].get)
+        for each in catalog.shapes
+    ], reference

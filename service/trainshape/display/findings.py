@@ -1,0 +1,78 @@
+"""Findings in words."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rich.padding import Padding
+from rich.text import Text
+
+from trainshape.display.output import console, counted
+from trainshape.domain.errors import plain
+from trainshape.domain.findings import Finding, Severity
+from trainshape.domain.snapshots import Snapshot, TrainerMode
+
+_MODES = {
+    TrainerMode.POLICY_TRAINER: "full training",
+    TrainerMode.FORWARD_ONLY: "forward only",
+    TrainerMode.LORA_TRAINER: "LoRA",
+}
+_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "yellow"}
+
+
+class Subject(NamedTuple):
+    """A snapshot that is checked, and where its user wrote it."""
+
+    name: str
+    snapshot: Snapshot
+    place: Callable[[str], str | None] = str
+    """Where a field was set, given its path; None if nowhere."""
+
+
+def summary_of(snapshot: Snapshot) -> str:
+    """Such as `Qwen/Qwen3-8B, LoRA on 1 x 8 NVIDIA_H100_80GB, 4,096 tokens, tp=2, ZERO3`."""
+    hardware = f"{snapshot.node_count} x {snapshot.accelerator_count} {snapshot.accelerator_type}"
+    mode = _MODES[snapshot.trainer_mode or TrainerMode.POLICY_TRAINER]
+    degrees = zip(("tp", "pp", "cp", "ep"), snapshot.trainer_sharding_scheme.degrees, strict=True)
+    parts = (
+        snapshot.base_model,
+        f"{mode} on {hardware}",
+        f"{snapshot.max_supported_context_length:,} tokens",
+        snapshot.base_model_weight_precision,
+        " ".join(f"{name}={degree}" for name, degree in degrees if degree > 1),
+        snapshot.recipe.data_sharding,
+    )
+    return plain(", ".join(filter(None, parts)))
+
+
+def print_checked(subjects: Sequence[Subject], results: Sequence[Sequence[Finding]]) -> None:
+    """Of several shapes, only those with findings are shown."""
+    out = console()
+    for subject, findings in zip(subjects, results, strict=True):
+        if findings or len(subjects) == 1:
+            out.print(Text(plain(subject.name), "bold"))
+            out.print(Padding.indent(summary_of(subject.snapshot), 2))
+            for finding in findings:
+                out.print()
+                out.print(Padding.indent(_described(finding, subject), 2))
+            out.print()
+    out.print(_conclusion(results))
+
+
+def _described(finding: Finding, subject: Subject) -> Text:
+    severity = finding.severity or Severity.WARNING
+    text = Text.assemble((f"{severity} {finding.code}", _STYLES[severity]))
+    if place := subject.place(finding.field):
+        text.append(f"  ({plain(place)})")
+    return text.append(f"\n{plain(finding.message)}")
+
+
+def _conclusion(results: Sequence[Sequence[Finding]]) -> str:
+    severities = [[each.severity for each in findings] for findings in results]
+    errors, warnings = (sum(each.count(kind) for each in severities) for kind in Severity)
+    found = f"{counted(errors, 'error')}, {counted(warnings, 'warning')}"
+    if len(results) == 1:
+        if errors:
+            return f"This run would fail: {found}."
+        return f"Nothing certain to fail was found: {found}."
+    failing = sum(Severity.ERROR in each for each in severities)
+    return f"{failing:,} of {counted(len(results), 'shape')} would fail: {found}."
