@@ -16,9 +16,12 @@ run: .venv/installed  ## Serve the starter catalog on SQLite
 
 install: .venv/installed-dev  ## Install the package and its development tools into .venv
 
-launchers: install  ## Add torch and DeepSpeed, which some tests and benchmarks really run
+launchers: install  ## Add torch and the training frameworks that tests and benchmarks really run
 	$(INSTALL) torch==2.13.0
 	DS_BUILD_OPS=0 $(INSTALL) deepspeed==0.20.3
+	$(INSTALL) torch==2.13.0 transformers==5.27.1 accelerate==1.16.0 megatron-core==0.16.1
+	@# Only its checks of a shape are run, and they need none of its data loaders or GPU kernels.
+	$(INSTALL) --no-deps torchtitan==0.4.0 spmd_types==0.3.1 torch_remat==0.2.2
 
 lowest: .venv/lowest/installed  ## Install the lowest versions that we allow into .venv/lowest
 

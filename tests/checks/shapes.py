@@ -1,7 +1,5 @@
 """Short ways to state a shape, and to read its findings."""
 
-import re
-
 from trainshape.checks import check
 from trainshape.domain.accelerators import Accelerator, Precision
 from trainshape.domain.models import Model
@@ -51,14 +49,3 @@ def severities(snapshot, facts, accelerator=HOPPER):
 
 def errors(snapshot, facts):
     return {code for code, severity in severities(snapshot, facts).items() if severity == "ERROR"}
-
-
-def refuses(call, *arguments, saying, **keywords):
-    """Whether a framework's `call` fails. Failing for another reason than `saying` is a bug."""
-    try:
-        call(*arguments, **keywords)
-    except (AssertionError, ValueError, RuntimeError) as error:
-        if not re.search(saying, str(error)):
-            raise
-        return True
-    return False
