@@ -1,6 +1,7 @@
 """What a reader returns: a run as far as its config states it, and where each value came from."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from trainshape.domain.errors import InvalidArgument, Reason
@@ -18,6 +19,9 @@ CP = "trainer_sharding_scheme.context_parallelism"
 EP = "trainer_sharding_scheme.expert_parallelism"
 MICRO_BATCH = "recipe.micro_batch_size"
 GLOBAL_BATCH = "recipe.global_batch_size"
+FRAMEWORK = "recipe.framework"
+SHARDING = "recipe.data_sharding"
+CHECKPOINTING = "recipe.activation_checkpointing"
 
 
 class Fact(NamedTuple, Generic[_T]):
@@ -30,9 +34,8 @@ class Fact(NamedTuple, Generic[_T]):
 class Draft:
     """One run. A reader states what its config and its framework's defaults determine, no more.
 
-    A reader states the mode, the framework and the three offload booleans that are true (the
-    others become false). It leaves the hardware alone. If it states no model name or context, the
-    user is asked for them.
+    A reader states the mode, the framework, and those of the four optional booleans that are true.
+    It leaves the hardware alone. If it states no model name or context, the user is asked for them.
     """
 
     fields: dict[str, Fact[Any]] = dataclasses.field(default_factory=dict)
@@ -43,6 +46,26 @@ class Draft:
     """The model, if the config itself describes it. It is given the run's model's name."""
     notes: list[str] = dataclasses.field(default_factory=list)
     """Warnings for the user."""
+    missing: list[str] = dataclasses.field(default_factory=list)
+    """What the user must add, each as "what: how to give it". All are reported at once."""
+    totals: list[Fact[int]] = dataclasses.field(default_factory=list)
+    """Each statement of how many accelerators the run takes in all."""
+    later: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    """Steps that run once nothing is missing, and the hardware and `model` are filled in."""
+
+    @property
+    def world_size(self) -> int:
+        return int(self.get("node_count") * self.get("accelerator_count"))
+
+    @property
+    def data_parallelism(self) -> int:
+        """0 if the other degrees don't divide the accelerators."""
+        copy = (self.get(TP) or 1) * (self.get(PP) or 1) * (self.get(CP) or 1)
+        return 0 if self.world_size % copy else int(self.world_size // copy)
+
+    def take(self, path: str, fact: Fact[object] | None) -> None:
+        if fact:
+            self.fields[path] = fact
 
     def state(self, path: str, value: object, source: str) -> None:
         """Set a field, to a value of the type that `Snapshot` has there."""
@@ -54,11 +77,11 @@ class Draft:
 
 def agreed(what: str, *facts: Fact[_T] | None) -> Fact[_T] | None:
     """The first of the facts that are stated. It is an error if another differs from it."""
-    first, *others = [fact for fact in facts if fact] or [None]
-    for other in others:
-        if first and other and other.value != first.value:
-            raise conflict(f"{what} is {_told(first)}, but {_told(other)}")
-    return first
+    stated = [fact for fact in facts if fact]
+    for other in stated[1:]:
+        if other.value != stated[0].value:
+            raise conflict(f"{what} is {_told(stated[0])}, but {_told(other)}")
+    return stated[0] if stated else None
 
 
 def conflict(message: str) -> InvalidArgument:

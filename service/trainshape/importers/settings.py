@@ -1,5 +1,7 @@
 """The keys of a config file or the flags of a command line, read by type, each with its place."""
 
+import difflib
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -14,6 +16,8 @@ from trainshape.manifest import trees
 MAX_CHARACTERS = 2**21
 MAX_COUNT = 2**31 - 1
 
+_COMPARED_KEYS = 500
+_NEARLY = 0.92
 _T = TypeVar("_T")
 _NUMBER = re.compile(r"[+-]?[0-9][0-9_]{0,30}(\.[0-9]{0,30})?([eE][+-]?[0-9]{1,2})?")
 _TRUTH = dict.fromkeys(("true", "yes", "on", "y", "t", "1"), True)
@@ -33,9 +37,11 @@ class Settings:
     def __init__(self, name: str, entries: Mapping[str, Setting] | None = None) -> None:
         self.name = name
         self.entries = dict(entries or {})
+        self._asked: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
-        return key in self.entries and self.entries[key].value not in (None, "", {}, [])
+        self._asked.add(key)
+        return key in self.entries and self.entries[key].value not in (None, "", "None", {}, [])
 
     def __or__(self, overrides: "Settings") -> "Settings":
         return Settings(self.name, self.entries | overrides.entries)
@@ -48,6 +54,10 @@ class Settings:
     def without(self, word: str) -> "Settings":
         """Without the keys that have this value, such as `auto`."""
         return Settings(self.name, {k: v for k, v in self.entries.items() if v.value != word})
+
+    def values(self) -> dict[str, str]:
+        """The single values, to tell whether two files say the same."""
+        return {k: each.value for k, each in self.entries.items() if isinstance(each.value, str)}
 
     def source(self, key: str) -> str:
         """Where a key stands, or where it would go."""
@@ -72,6 +82,9 @@ class Settings:
 
         return self._read(keys, f"a whole number from {least} to {MAX_COUNT}", parse)
 
+    def count_or(self, key: str, default: int) -> Fact[int]:
+        return self.count(key) or self.default(key, default)
+
     def flag(self, *keys: str) -> Fact[bool] | None:
         return self._read(keys, "true or false", lambda text: _TRUTH.get(text.lower()))
 
@@ -93,14 +106,33 @@ class Settings:
         text = " ".join(each for each in items if isinstance(each, str))
         return Fact(text.replace(",", " ").split(), source)
 
+    def nested(self, key: str) -> "Settings | None":
+        """A mapping in place, JSON text, or a JSON file. None if no such file exists."""
+        if isinstance(self.entries[key].value, dict):
+            return self.section(key)
+        text = self.text(key) or Fact("{}", key)
+        if text.value.startswith("{"):
+            return Settings.parse(text.value, text.source, is_json=True)
+        return Settings.read(Path(text.value)) if Path(text.value).is_file() else None
+
+    def misspellings(self) -> Iterator[str]:
+        """Warnings about keys that nobody read, and that are nearly one that was looked for."""
+        absent = sorted(self._asked - self.entries.keys())
+        for key in itertools.islice((k for k in self.entries if "." not in k), _COMPARED_KEYS):
+            spelling = key[:100].strip().lower().replace("-", "_")
+            close = difflib.get_close_matches(spelling, absent, 1, _NEARLY)
+            if close and key not in self._asked:
+                yield f"{self.entries[key].source} is not read; did you mean {close[0]}?"
+
     def _read(
         self, keys: Sequence[str], wanted: str, parse: Callable[[str], _T | None]
     ) -> Fact[_T] | None:
+        self._asked.update(keys)
         for key in (key for key in keys if key in self.entries):
             value, source, repeat = self.entries[key]
             if repeat:
                 raise invalid(source, repeat)
-            if key not in self or value == "None":
+            if key not in self:
                 continue
             if not isinstance(value, str):
                 raise invalid(source, f"must be {wanted}, not a list or a mapping")

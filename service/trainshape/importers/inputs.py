@@ -1,0 +1,105 @@
+"""Which kind of config each input is."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainshape.domain.errors import InvalidArgument
+from trainshape.importers import models
+from trainshape.importers.accelerate import is_accelerate_config
+from trainshape.importers.axolotl import is_axolotl_config
+from trainshape.importers.commands import CONFIG_SUFFIXES
+from trainshape.importers.deepspeed import is_deepspeed_config
+from trainshape.importers.drafts import conflict
+from trainshape.importers.hub import fetch_model_config, is_hub_name
+from trainshape.importers.llamafactory import is_llamafactory_config
+from trainshape.importers.model_config import is_model_config
+from trainshape.importers.settings import Settings, invalid, read_file
+from trainshape.importers.trl import is_trainer_config
+from trainshape.manifest.fireworks import VERSIONS_KEYS
+
+_CATALOG_KEYS = frozenset({"accelerators", "models", "shapes", "catalog", *VERSIONS_KEYS})
+
+
+@dataclasses.dataclass
+class Inputs:
+    model_files: list[models.ModelFile] = dataclasses.field(default_factory=list)
+    trainers: list[Settings] = dataclasses.field(default_factory=list)
+    deepspeed: Settings | None = None
+    accelerate: Settings | None = None
+
+
+def trainer_of(settings: Settings) -> str:
+    """The tool whose keys these are, or "". `trl` stands for any script of the Trainer's."""
+    if is_llamafactory_config(settings):
+        return "llamafactory"
+    if is_axolotl_config(settings):
+        return "axolotl"
+    return "trl" if is_trainer_config(settings) else ""
+
+
+def is_config(path: str | os.PathLike[str]) -> bool:
+    """Whether `import_configs` is the one to read this, and not the reader of catalog files."""
+    if Path(path).is_dir():
+        return Path(path, models.CONFIG_NAME).is_file()
+    if not Path(path).exists():
+        return is_hub_name(str(path))
+    if Path(path).suffix.lower() not in CONFIG_SUFFIXES:
+        return False
+    try:
+        return _CATALOG_KEYS.isdisjoint(Settings.read(Path(path)).entries)
+    except InvalidArgument:
+        # Only catalogs are large or hold several documents, and their reader names a syntax error.
+        return False
+
+
+def read_inputs(names: Sequence[str | os.PathLike[str]]) -> Inputs:
+    inputs = Inputs()
+    for name in {Path(name).absolute(): str(name) for name in names}.values():
+        if Path(name).is_dir():
+            if not (found := models.in_folder(name)):
+                raise invalid(name, f"is a folder without a {models.CONFIG_NAME}")
+            inputs.model_files.append(found)
+        elif is_hub_name(name) and not Path(name).exists():
+            config = fetch_model_config(name)
+            inputs.model_files.append(models.ModelFile(config, f"{name}/config.json", name))
+        else:
+            _read_file(Path(name), inputs)
+    return inputs
+
+
+def _read_file(path: Path, inputs: Inputs) -> None:
+    if path.suffix.lower() == ".sh":
+        raise invalid(str(path), "is a script; put its training command after --")
+    text = read_file(path)
+    is_json = path.suffix.lower() == ".json"
+    settings = Settings.parse(text, str(path), is_json=is_json)
+    if is_json and is_model_config(config := models.parse_json(text, str(path))):
+        inputs.model_files.append(models.model_file(config, path))
+    elif trainer_of(settings):
+        inputs.trainers.append(settings)
+    elif is_accelerate_config(settings):
+        inputs.accelerate = _only("Accelerate", inputs.accelerate, settings)
+    elif is_deepspeed_config(settings):
+        inputs.deepspeed = _only("DeepSpeed", inputs.deepspeed, settings)
+    else:
+        raise unknown_config(settings)
+
+
+def unknown_config(settings: Settings) -> InvalidArgument:
+    if not _CATALOG_KEYS.isdisjoint(settings.entries):
+        return invalid(settings.name, "is a catalog file already, which `apply` takes as it is")
+    if "model" in settings and "train_dataset" in settings:
+        return invalid(settings.name, "is for LLaMA-Factory's v1 trainer, which is not read")
+    return invalid(
+        settings.name,
+        "is no config of a model, DeepSpeed or Accelerate, and has neither the model_name_or_path "
+        "of LLaMA-Factory and TRL nor the base_model of axolotl",
+    )
+
+
+def _only(kind: str, first: Settings | None, second: Settings) -> Settings:
+    if first:
+        raise conflict(f"a run has one {kind} config, not both {first.name} and {second.name}")
+    return second
