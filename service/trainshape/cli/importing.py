@@ -12,6 +12,7 @@ from trainshape.cli.options import OptionalConnection, number_option
 from trainshape.display.output import print_json
 from trainshape.domain.accelerators import AcceleratorDirectory
 from trainshape.domain.errors import plain
+from trainshape.v1.resources_pb2 import Catalog
 
 if TYPE_CHECKING:
     from trainshape.importers import Imported
@@ -67,6 +68,16 @@ def print_notes(notes: Iterable[str]) -> None:
         typer.echo(f"warning: {plain(note)}", err=True)
 
 
+def print_catalog(catalog: Catalog, form: Format) -> None:
+    from trainshape.manifest import dump
+
+    if form is Format.JSON:
+        print_json(catalog)
+    else:
+        # As bytes: a redirected file must be UTF-8 with LF, whatever the locale and the system.
+        typer.echo(dump(catalog).encode(), nl=False)
+
+
 def import_configs(
     options: ImportOptions,
     connection: OptionalConnection,
@@ -81,14 +92,9 @@ def import_configs(
 
     Example: trainshape import examples/trl.yaml examples/accelerate.yaml --accelerator H100
     """
-    from trainshape.manifest import dump
-
     inputs, command = split_inputs(words)
     if not inputs and not command:
         raise typer.BadParameter("give a config file, or a command line after --")
     imported = options.read(inputs, command, connection.accelerators())
     print_notes(imported.notes)
-    if form is Format.JSON:
-        print_json(imported.catalog)
-    else:
-        typer.echo(dump(imported.catalog).encode(), nl=False)
+    print_catalog(imported.catalog, form)

@@ -70,6 +70,9 @@ def _state_adapter(draft: Draft, settings: Settings) -> None:
     if quantized and not adapter:
         source = settings.source("adapter")
         raise conflict(f"quantized weights ({quantized.source}) need an adapter ({source})")
+    if adapter and adapter.value.lower() == "qlora" and not quantized:
+        quantized = Fact("QLORA_4BIT", adapter.source)
+        draft.notes.append(f"{adapter.source}: axolotl refuses qlora without `load_in_4bit: true`")
     draft.take(drafts.PRECISION, quantized)
     if adapter:
         draft.take("recipe.max_lora_rank", settings.count("lora_r"))

@@ -1,6 +1,10 @@
 """A DeepSpeed config under the Trainer, which fills in `auto` and refuses any other difference."""
 
+from pathlib import Path
+
+from trainshape.domain.errors import quote
 from trainshape.domain.recipes import DataSharding, StatePrecision
+from trainshape.importers import accelerate
 from trainshape.importers.drafts import (
     FRAMEWORK,
     GLOBAL_BATCH,
@@ -13,10 +17,9 @@ from trainshape.importers.drafts import (
     conflict,
 )
 from trainshape.importers.optimizers import state_optimizer
-from trainshape.importers.settings import Settings, invalid
+from trainshape.importers.settings import Setting, Settings, invalid
 
-STAGE = "zero_optimization.stage"
-
+_STAGE = "zero_optimization.stage"
 _STAGES = (DataSharding.DDP, DataSharding.ZERO1, DataSharding.ZERO2, DataSharding.ZERO3)
 _MARKS = ("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu")
 _ACCELERATES_STAGE = 2
@@ -29,6 +32,44 @@ _NO_MASTER_WEIGHTS = (
 
 def is_deepspeed_config(settings: Settings) -> bool:
     return any(key in settings.entries for key in (*_MARKS, "bf16.enabled", "fp16.enabled"))
+
+
+def find_config(
+    draft: Draft, settings: Settings, launch: Settings, given: Settings | None
+) -> Settings | None:
+    """The run's config: named by the trainer or by Accelerate, or `given` among the inputs."""
+    # Scripts that use DeepSpeed's own flags say `--deepspeed --deepspeed_config FILE`.
+    key = "deepspeed_config" if settings.is_flag("deepspeed") else "deepspeed"
+    config, engine = _named_config(draft, settings, key, given), accelerate.engine(launch)
+    if engine.value != "DEEPSPEED":
+        return config
+    config = _named_config(draft, launch, "deepspeed_config_file", config)
+    own = accelerate.deepspeed_config(launch, engine.source)
+    if not config:
+        return Settings(own.name, {_STAGE: Setting("auto", engine.source)}) | own
+    stated, own = config.without("auto"), own.without("auto")
+    for key in own.entries:
+        agreed(key, stated.text(key), own.text(key))
+    return config | own
+
+
+def _named_config(
+    draft: Draft, settings: Settings, key: str, given: Settings | None
+) -> Settings | None:
+    if key not in settings:
+        return given
+    named, source = settings.nested(key), settings.source(key)
+    if named and given and named.values() != given.values():
+        raise conflict(f"{source} gives another DeepSpeed config than {given.name}")
+    if not named and (path := settings.text(key)):
+        if not given:
+            draft.missing.append(
+                f"the DeepSpeed config {quote(path.value)} ({source}): give it as another FILE, "
+                "or run this in the folder where training starts"
+            )
+        elif Path(path.value).name != Path(given.name).name:
+            draft.notes.append(f"{given.name} is read in place of {quote(path.value)} ({source})")
+    return named or given
 
 
 def state_deepspeed(draft: Draft, config: Settings, accumulation: Fact[int]) -> None:
@@ -81,10 +122,10 @@ def state_precision(config: Settings, mixed: Fact[str] | None) -> Fact[StatePrec
 
 
 def _stage(config: Settings) -> Fact[int]:
-    stage = config.without("auto").count(STAGE, least=0)
+    stage = config.without("auto").count(_STAGE, least=0)
     if stage and stage.value >= len(_STAGES):
         raise invalid(stage.source, f"must be 0, 1, 2 or 3, not {stage.value}")
-    return stage or config.default(STAGE, _ACCELERATES_STAGE if STAGE in config else 0)
+    return stage or config.default(_STAGE, _ACCELERATES_STAGE if _STAGE in config else 0)
 
 
 def _offload(zero: Settings, section: str, old_flag: str) -> Fact[bool] | None:

@@ -98,11 +98,12 @@ def _state_model(draft: Draft, file: ModelFile | None, option: str) -> Model | N
     if written and "$" in written.value:
         written = None
     hub_id = written if written and is_hub_name(written.value) else None
-    if hub_id and Path(hub_id.value).is_dir():
+    is_folder = bool(written and Path(written.value).is_dir())
+    if hub_id and is_folder and hub_id.value not in packaged_models():
         hub_id = None
     if option:
         name = Fact(option, "--model")
-    elif file and not hub_id:
+    elif file and not hub_id and (is_folder or not written or is_hub_name(file.name)):
         name = Fact(file.name, file.file)
     elif written:
         name = Fact(models.model_name(written.value), written.source)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from trainshape.importers.trl import is_trainer_config
 from trainshape.manifest.fireworks import VERSIONS_KEYS
 
 _CATALOG_KEYS = frozenset({"accelerators", "models", "shapes", "catalog", *VERSIONS_KEYS})
+_CATALOG_KEY = re.compile(rb'(?m)(^\W{0,8}|")(%b)"?\s*:' % "|".join(_CATALOG_KEYS).encode())
+_HEAD_BYTES = 2**16
 
 
 @dataclasses.dataclass
@@ -43,15 +46,17 @@ def is_config(path: str | os.PathLike[str]) -> bool:
     """Whether `import_configs` is the one to read this, and not the reader of catalog files."""
     if Path(path).is_dir():
         return Path(path, models.CONFIG_NAME).is_file()
-    if not Path(path).exists():
-        return is_hub_name(str(path))
     if Path(path).suffix.lower() not in CONFIG_SUFFIXES:
-        return False
+        return is_hub_name(str(path)) and not Path(path).exists()
+    if not Path(path).is_file():
+        return True  # Either reader would say that it is missing.
     try:
-        return _CATALOG_KEYS.isdisjoint(Settings.read(Path(path)).entries)
+        settings = Settings.read(Path(path))
     except InvalidArgument:
-        # Only catalogs are large or hold several documents, and their reader names a syntax error.
-        return False
+        # A catalog may be larger than any config, and a broken file goes to its own reader.
+        with Path(path).open("rb") as file:
+            return not _CATALOG_KEY.search(file.read(_HEAD_BYTES))
+    return bool(trainer_of(settings)) or _CATALOG_KEYS.isdisjoint(settings.entries)
 
 
 def read_inputs(names: Sequence[str | os.PathLike[str]]) -> Inputs:
@@ -70,8 +75,6 @@ def read_inputs(names: Sequence[str | os.PathLike[str]]) -> Inputs:
 
 
 def _read_file(path: Path, inputs: Inputs) -> None:
-    if path.suffix.lower() == ".sh":
-        raise invalid(str(path), "is a script; put its training command after --")
     text = read_file(path)
     is_json = path.suffix.lower() == ".json"
     settings = Settings.parse(text, str(path), is_json=is_json)

@@ -2,9 +2,7 @@
 
 import dataclasses
 import math
-from pathlib import Path
 
-from trainshape.domain.errors import quote
 from trainshape.domain.recipes import (
     ActivationCheckpointing,
     ContextParallelStyle,
@@ -17,7 +15,7 @@ from trainshape.importers import accelerate, deepspeed, drafts
 from trainshape.importers.drafts import Draft, Fact, agreed, conflict
 from trainshape.importers.fsdp import STRATEGIES, Fsdp, accelerate_fsdp, trainer_fsdp
 from trainshape.importers.optimizers import state_optimizer
-from trainshape.importers.settings import Setting, Settings
+from trainshape.importers.settings import Settings
 
 
 @dataclasses.dataclass
@@ -92,7 +90,8 @@ def finish(run: TrainerRun, launch: Settings, given: Settings | None) -> Draft:
     _state_mesh(draft, run.settings.section("parallelism_config"), "")
     _state_mesh(draft, launch, "parallelism_config_")
     engine = accelerate.engine(launch)
-    config, fsdp = _deepspeed(run, launch, engine, given), _fsdp(run, launch, engine)
+    config = deepspeed.find_config(draft, run.settings, launch, given)
+    fsdp = _fsdp(run, launch, engine)
     if config and fsdp:
         both = f"DeepSpeed ({config.name}) and FSDP ({fsdp.strategy.source})"
         raise conflict(f"a run can't use both {both}")
@@ -163,41 +162,6 @@ def _state_mesh(draft: Draft, settings: Settings, prefix: str) -> None:
         draft.totals.append(Fact(math.prod(size.value for size in sizes.values()), source))
         if "dp_shard" in sizes or "cp" in sizes:
             state_shard_group(draft, sizes.get("dp_shard") or Fact(1, source))
-
-
-def _deepspeed(
-    run: TrainerRun, launch: Settings, engine: Fact[str], given: Settings | None
-) -> Settings | None:
-    config = _named_config(run.draft, run.settings, "deepspeed", given)
-    if engine.value != "DEEPSPEED":
-        return config
-    config = _named_config(run.draft, launch, "deepspeed_config_file", config)
-    own = accelerate.deepspeed_config(launch, engine.source)
-    if not config:
-        return Settings(own.name, {deepspeed.STAGE: Setting("auto", engine.source)}) | own
-    stated, own = config.without("auto"), own.without("auto")
-    for key in own.entries:
-        agreed(key, stated.text(key), own.text(key))
-    return config | own
-
-
-def _named_config(
-    draft: Draft, settings: Settings, key: str, given: Settings | None
-) -> Settings | None:
-    if key not in settings or settings.is_flag(key):
-        return given
-    named, source = settings.nested(key), settings.source(key)
-    if named and given and named.values() != given.values():
-        raise conflict(f"{source} gives another DeepSpeed config than {given.name}")
-    if not named and (path := settings.text(key)):
-        if not given:
-            draft.missing.append(
-                f"the DeepSpeed config {quote(path.value)} ({source}): give it as another FILE, "
-                "or run this in the folder where training starts"
-            )
-        elif Path(path.value).name != Path(given.name).name:
-            draft.notes.append(f"{given.name} is read in place of {quote(path.value)} ({source})")
-    return named or given
 
 
 def _fsdp(run: TrainerRun, launch: Settings, engine: Fact[str]) -> Fsdp | None:

@@ -25,7 +25,8 @@ def is_trainer_config(settings: Settings) -> bool:
 
 def read_trl(settings: Settings, verb: str, program: str) -> trainer.TrainerRun:
     """`verb` is that of the `trl` command, if that starts the run."""
-    is_trl = bool(verb) or any(key in settings.entries for key in _TRL_KEYS)
+    is_own = bool(verb) or program.removesuffix(".py") in STAGES
+    is_trl = is_own or any(key in settings.entries for key in _TRL_KEYS)
     draft = trainer.start_draft("trl" if is_trl else "transformers", settings, "model_name_or_path")
     # TRL's scripts train whatever `do_train` says.
     if (
@@ -37,7 +38,7 @@ def read_trl(settings: Settings, verb: str, program: str) -> trainer.TrainerRun:
     stage = _stage(settings, verb, program)
     if is_trl:
         trainer.state_stage(draft, stage)
-    _state_adapter(draft, settings)
+    _state_adapter(draft, settings, is_trl)
     draft.take(drafts.CONTEXT, _context(settings, is_trl and stage.value not in ("grpo", "rloo")))
     draft.take(drafts.MICRO_BATCH, settings.count_or("per_device_train_batch_size", 8))
     trainer.state_degree(draft, drafts.TP, settings.count("tp_size", least=0))
@@ -71,19 +72,10 @@ def _stage(settings: Settings, verb: str, program: str) -> Fact[str]:
     return Fact("sft", settings.name)
 
 
-def _state_adapter(draft: Draft, settings: Settings) -> None:
-    # Beside TRL's own key, those of the most copied fine-tuning scripts.
+def _state_adapter(draft: Draft, settings: Settings, is_trl: bool) -> None:
+    # Beside TRL's own keys, those of the most copied fine-tuning scripts.
     peft = settings.flag("use_peft", "use_peft_lora", "use_lora", "lora_enable")
-    is_lora = bool(peft and peft.value)
-    source = peft.source if peft else settings.source("use_peft")
-    draft.state(
-        drafts.MODE, TrainerMode.LORA_TRAINER if is_lora else TrainerMode.POLICY_TRAINER, source
-    )
-    if is_lora:
-        default = settings.default("lora_r", 16) if "use_peft" in settings else None
-        draft.take("recipe.max_lora_rank", settings.count("lora_r", "lora_rank") or default)
-    elif not peft and (rank := settings.count("lora_r", "lora_rank", least=0)) and rank.value:
-        draft.notes.append(f"{rank.source} has no effect without use_peft: all weights are trained")
+    rank = settings.count("lora_r", "lora_rank", least=0)
     four = settings.enabled("load_in_4bit", "use_4bit_quantization", "q_lora")
     eight = settings.enabled("load_in_8bit", "use_8bit_quantization")
     quantized = agreed(
@@ -91,9 +83,19 @@ def _state_adapter(draft: Draft, settings: Settings) -> None:
         four and Fact("QLORA_4BIT", four.source),
         eight and Fact("QLORA_8BIT", eight.source),
     )
+    if not peft and (sign := rank if rank and rank.value else quantized):
+        effect = "has no effect without use_peft" if is_trl else "is taken to mean LoRA"
+        draft.notes.append(f"{sign.source} {effect}")
+        peft = None if is_trl else Fact(True, sign.source)
+    is_lora, source = peft or settings.default("use_peft", False)
+    mode = TrainerMode.LORA_TRAINER if is_lora else TrainerMode.POLICY_TRAINER
+    draft.state(drafts.MODE, mode, source)
     if quantized and not is_lora:
         raise conflict(f"quantized weights ({quantized.source}) need an adapter ({source})")
     draft.take(drafts.PRECISION, quantized)
+    if is_lora:
+        default = settings.default("lora_r", 16) if "use_peft" in settings else None
+        draft.take("recipe.max_lora_rank", rank or default)
 
 
 def _context(settings: Settings, has_default: bool) -> Fact[int] | None:
