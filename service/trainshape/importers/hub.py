@@ -67,8 +67,10 @@ def _cause(error: Exception) -> str:
             return "no model has that name, or it is private and HF_TOKEN gives no access to it"
         case errors.LocalEntryNotFoundError() if constants.HF_HUB_OFFLINE:
             return "HF_HUB_OFFLINE is set, and its config.json is not in the cache"
+        case errors.LocalEntryNotFoundError(__cause__=errors.HfHubHTTPError() as refusal):
+            return f"it answered with HTTP status {refusal.response.status_code}"
         case errors.LocalEntryNotFoundError():
-            return "the Hub can't be reached or gave no answer, and its config.json is not cached"
+            return "the Hub can't be reached, and its config.json is not cached"
         case errors.EntryNotFoundError():
             return "it has no config.json. For an adapter or a GGUF file, name the original model"
     return plain(str(error).strip().partition("\n")[0] or type(error).__name__)

@@ -50,9 +50,9 @@ def read_model_config(config: Mapping[str, Any], name: str, file: str) -> Model:
     model = read_facts(keys, text_type, modelled=family is not None)
     if multimodal or text is not root:
         model = model._replace(tie_word_embeddings=_wrapper_ties(root, text))
-    if family:
+    if family and model.head_dim:
         model = model._replace(parameter_count=_count(model, family, keys, root))
-    elif has_experts and not model.num_experts:
+    if not family and has_experts and not model.num_experts:
         # With a hidden size and no experts, it would be taken for dense.
         model = model._replace(hidden_size=0)
     _check_range(model, file)

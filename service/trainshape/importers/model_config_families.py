@@ -64,7 +64,8 @@ _MLA = {
     "v_head_dim": 128,
 }
 _DEEPSEEK_V3 = Family(
-    _defaults(61, 7168, 18432, 128, 128, 0, 129280, 4096, **_MLA)
+    _defaults(61, 7168, 18432, 128, 128, 0, 129280, 4096)
+    | _MLA
     | _experts(256, 8, 2048, n_shared_experts=1, first_k_dense_replace=3)
 )
 _QWEN2_VL = _unbiased(_defaults(80, 8192, 29568, 64, 8, 0, 152064, 32768), qkv_bias=True)
@@ -73,7 +74,8 @@ FAMILIES: Mapping[str, Family] = {
     "cohere": Family(_COHERE, norms=1, qk_norm="use_qk_norm", qk_norm_over="projection"),
     "cohere2": Family(_COHERE, norms=1),
     "deepseek_v2": Family(
-        _defaults(32, 4096, 11008, 32, 0, 0, 102400, 2048, **_MLA)
+        _defaults(32, 4096, 11008, 32, 0, 0, 102400, 2048)
+        | _MLA
         | _experts(64, 0, 1407, n_shared_experts=2),
         mlp_bias="mlp_bias",
     ),

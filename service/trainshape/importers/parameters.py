@@ -46,9 +46,9 @@ def _attention(model: Model, family: Family, keys: Keys) -> int:
 
 def _latent_attention(model: Model, family: Family, keys: Keys) -> int:
     """Each low-rank path is a projection down, a norm, and a projection up."""
-    hidden, heads, bias = model.hidden_size, model.num_attention_heads, family.qkv_bias
+    hidden, heads = model.hidden_size, model.num_attention_heads
     q_rank, kv_rank, rope = model.q_lora_rank, model.kv_lora_rank, model.qk_rope_head_dim
-    biased = _is_on(bias, keys)
+    biased = _is_on(family.qkv_bias, keys)
     compress_queries = linear(hidden, q_rank, biased) + q_rank
     queries = compress_queries + (q_rank or hidden) * heads * model.head_dim
     compress_key_values = linear(hidden, kv_rank + rope, biased) + kv_rank
