@@ -1,6 +1,7 @@
 """The nearest values that work. Each is found by running the rules on the changed snapshot."""
 
-from collections.abc import Callable, Iterator, Mapping
+import enum
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -11,67 +12,84 @@ from trainshape.domain.records import Record
 
 _R = TypeVar("_R", bound=Record)
 _SHORT_NAMES = {TP: "tp", PP: "pp", CP: "cp", EP: "ep"}
-# How advice starts, and the other errors that following it may cause. The first that has a value
-# is given. A new degree gives a new dp, which the global batch often doesn't suit.
-_KINDS_OF_ADVICE: dict[str, Callable[[str], bool]] = {
-    "use": lambda code: False,
-    "change the global batch, and use": lambda code: code == "BATCH_DP",
-    "among other changes, use": lambda code: True,
+_FUNCTIONS = {rule.code: rule.function for rule in RULES}
+# On each side. It keeps a check quick for a number with hundreds of divisors.
+_MAX_TRIED = 12
+
+
+class _Outcome(enum.IntEnum):
+    """Of one change, best first."""
+
+    WORKS = 0
+    # A new degree gives a new dp, which the global batch often doesn't suit.
+    BREAKS_BATCH = 1
+    BREAKS_MORE = 2
+    FAILS = 3
+
+
+_STARTS = {
+    _Outcome.WORKS: "use",
+    _Outcome.BREAKS_BATCH: "change the global batch, and use",
+    _Outcome.BREAKS_MORE: "among other changes, use",
 }
 
 
 def advice(run: Run, code: str, problems: Mapping[str, Problem]) -> str:
     """How to be rid of the problem `code`, one of the run's `problems`. Empty if nothing does."""
-    trials = _Trials(run, code, problems)
-    for start, is_allowed in _KINDS_OF_ADVICE.items():
-        ways = [way for change in problems[code].changes if (way := trials.way(change, is_allowed))]
-        if ways:
-            return f"{start} {', or '.join(ways)}"
-    return ""
-
-
-class _Trials:
-    def __init__(self, run: Run, code: str, problems: Mapping[str, Problem]) -> None:
-        self._run = run
-        self._code = code
-        self._before = problems
-        # The rule itself refuses most values, so it goes first.
-        self._rules = sorted(RULES, key=lambda rule: rule.code != code)
-
-    def way(self, change: Change, is_allowed: Callable[[str], bool]) -> str:
-        """Such as `tp = 4 or 14`."""
-        nearest = []
-        for side in self._sides(change):
-            value = next((v for v in side if self._works(change.path, v, is_allowed)), None)
-            if value is not None:
-                nearest.append(str(list(value) if isinstance(value, tuple) else value))
+    found: dict[_Outcome, dict[str, list[str]]] = {}
+    for change in problems[code].changes:
         name = _SHORT_NAMES.get(change.path) or change.path.rpartition(".")[2]
-        return f"{name} = {' or '.join(nearest)}" if nearest else ""
+        for side in _sides(run, change):
+            outcome, value = _best(run, code, problems, change.path, side)
+            shown = str(list(value) if isinstance(value, tuple) else value)
+            found.setdefault(outcome, {}).setdefault(name, []).append(shown)
+    if (best := min(found, default=_Outcome.FAILS)) is _Outcome.FAILS:
+        return ""
+    ways = (f"{name} = {' or '.join(values)}" for name, values in found[best].items())
+    return f"{_STARTS[best]} {', or '.join(ways)}"
 
-    def _sides(self, change: Change) -> Iterator[list[Any]]:
-        """The values below the present one and those above it, each nearest first."""
-        now = attrgetter(change.path)(self._run.snapshot)
-        values: list[Any] = list(change.values())
-        if isinstance(now, int):
-            yield sorted((value for value in values if value < now), reverse=True)
-            yield sorted(value for value in values if value > now)
-        else:
-            yield values
 
-    def _works(self, path: str, value: object, is_allowed: Callable[[str], bool]) -> bool:
-        """Whether the problem goes, no rule objects to the value, and no other error is new."""
-        run = self._run
+def _sides(run: Run, change: Change) -> Iterator[list[Any]]:
+    """The values below the present one and those above it, each nearest first."""
+    now = attrgetter(change.path)(run.snapshot)
+    values: list[Any] = list(change.values())
+    if isinstance(now, int):
+        below = sorted((value for value in values if value < now), reverse=True)
+        # The smallest is always tried, since a degree of 1 divides everything.
+        yield below[:_MAX_TRIED] + below[_MAX_TRIED:][-1:]
+        yield sorted(value for value in values if value > now)[:_MAX_TRIED]
+    else:
+        yield values
+
+
+def _best(
+    run: Run, code: str, before: Mapping[str, Problem], path: str, values: list[Any]
+) -> tuple[_Outcome, object]:
+    """The first of the values with the best outcome."""
+    best: tuple[_Outcome, object] = (_Outcome.FAILS, None)
+    for value in values:
         changed = Run(_replaced(run.snapshot, path, value), run.model, run.accelerator)
-        for rule in self._rules:
-            if not (problem := rule.function(changed)):
-                continue
-            if rule.code == self._code or problem.path == path:
-                return False
-            old = self._before.get(rule.code)
-            is_new = not old or (old.severity, old.text) != (problem.severity, problem.text)
-            if problem.severity is Severity.ERROR and is_new and not is_allowed(rule.code):
-                return False
-        return True
+        if not _FUNCTIONS[code](changed) and (outcome := _outcome(changed, path, before)) < best[0]:
+            best = (outcome, value)
+        if best[0] is _Outcome.WORKS:
+            break
+    return best
+
+
+def _outcome(changed: Run, path: str, before: Mapping[str, Problem]) -> _Outcome:
+    """A value fails if any rule objects to it. An error that was there already doesn't count."""
+    outcome = _Outcome.WORKS
+    for code, function in _FUNCTIONS.items():
+        if not (problem := function(changed)):
+            continue
+        if problem.path == path:
+            return _Outcome.FAILS
+        old = before.get(code)
+        is_new = not old or (old.severity, old.text) != (problem.severity, problem.text)
+        if problem.severity is Severity.ERROR and is_new:
+            broken = _Outcome.BREAKS_BATCH if code == "BATCH_DP" else _Outcome.BREAKS_MORE
+            outcome = max(outcome, broken)
+    return outcome
 
 
 def _replaced(record: _R, path: str, value: object) -> _R:

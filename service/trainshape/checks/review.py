@@ -1,6 +1,7 @@
 """The checks with a catalog's facts, and what a write or a selection does about their findings."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from trainshape.checks import check, has_error
 from trainshape.domain.accelerators import Accelerator
@@ -10,33 +11,44 @@ from trainshape.domain.findings import Finding, Severity
 from trainshape.domain.jobs import check_stated_model
 from trainshape.domain.models import Model
 from trainshape.domain.snapshots import Snapshot, field_violations
+from trainshape.memory import MemoryEstimate, capacity_bytes, estimate, floor_bytes
 
 
-def check_shape(snapshot: Snapshot, stated: Model | None, reference: Reference) -> list[Finding]:
-    """The findings of a snapshot as a caller wrote it. A malformed one is refused."""
+class Report(NamedTuple):
+    findings: list[Finding]
+    memory: MemoryEstimate
+
+
+def check_shape(snapshot: Snapshot, stated: Model | None, reference: Reference) -> Report:
+    """Check a snapshot as a caller wrote it. A malformed one is refused."""
     snapshot, violations = reference.canonical(snapshot, "snapshot")
     refuse(violations + field_violations(snapshot, "snapshot"))
     if stated:
         check_stated_model(stated, snapshot.base_model)
-    return findings_of(snapshot, reference, stated)
+    memory = estimate(snapshot, *facts_for(snapshot, reference, stated))
+    return Report(findings_of(snapshot, reference, stated), memory)
 
 
 def findings_of(
     snapshot: Snapshot, reference: Reference, stated: Model | None = None
 ) -> list[Finding]:
     model, accelerator = facts_for(snapshot, reference, stated)
-    return check(
-        snapshot, model, accelerator, nearest_name=lambda name: _other_name(name, reference)
-    )
+    return check(snapshot, model, accelerator, nearest_name=reference.similar_model)
 
 
 def faults_of(snapshot: Snapshot, reference: Reference) -> tuple[Finding, ...]:
     """Only the findings which say that it can't run. Quick where there are none."""
     model, accelerator = facts_for(snapshot, reference)
-    if not has_error(snapshot, model, accelerator):
+    # Without a recipe the floor is only a warning, which `has_error` doesn't see.
+    too_large = not snapshot.has_recipe and 0 < capacity_bytes(accelerator) < floor_bytes(
+        snapshot, model
+    )
+    if not (too_large or has_error(snapshot, model, accelerator)):
         return ()
     found = check(snapshot, model, accelerator)
-    return tuple(each for each in found if each.severity is Severity.ERROR)
+    return tuple(
+        each for each in found if each.severity is Severity.ERROR or each.code == "MEMORY_FLOOR"
+    )
 
 
 def facts_for(
@@ -59,14 +71,10 @@ def review(
     notable = (
         each
         for each in found
-        if each.code != "UNKNOWN_MODEL" or _other_name(snapshot.base_model, reference)
+        if each.code != "UNKNOWN_MODEL" or reference.similar_model(snapshot.base_model)
     )
     return refused, [each for each in notable if each not in refused]
 
 
 def as_violations(findings: Iterable[Finding], prefix: str = "") -> list[Violation]:
     return [Violation(prefix + each.field, str(each), Reason.INVALID_SNAPSHOT) for each in findings]
-
-
-def _other_name(name: str, reference: Reference) -> str:
-    return "" if name in reference.models else reference.model_names.nearest(name)
