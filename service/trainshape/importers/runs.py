@@ -12,6 +12,7 @@ from trainshape.importers.hardware import state_hardware
 from trainshape.importers.inputs import Inputs, trainer_of, unknown_config
 from trainshape.importers.llamafactory import read_llamafactory
 from trainshape.importers.llamafactory_megatron import read_llamafactory_megatron, uses_megatron
+from trainshape.importers.megatron import read_megatron
 from trainshape.importers.options import Options
 from trainshape.importers.settings import Settings
 
@@ -35,7 +36,7 @@ def read_runs(inputs: Inputs, command: Command, options: Options) -> Iterator[tu
     flags = read_flags(command.arguments)
     configs = _configs(inputs, command, flags)
     if not configs and not command.tool and _is_megatron(flags):
-        draft = _read_megatron(command)
+        draft = read_megatron(flags)
         _refuse_unused(inputs, "the Megatron command line")
         state_hardware(draft, options, command, command.launchers.get("accelerate", Settings("")))
         yield flags.name, draft
@@ -51,10 +52,6 @@ def read_runs(inputs: Inputs, command: Command, options: Options) -> Iterator[tu
 
 def _is_megatron(flags: Settings) -> bool:
     return "model_name_or_path" not in flags and any(key in flags for key in _MEGATRON_FLAGS)
-
-
-def _read_megatron(command: Command) -> Draft:
-    raise invalid_request("Megatron's command line is not read yet")
 
 
 def _refuse_unused(inputs: Inputs, run: str) -> None:
