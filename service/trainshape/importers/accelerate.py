@@ -1,8 +1,12 @@
 """An Accelerate config and the flags of `accelerate launch`, under the flags' names."""
 
+import re
+
+from trainshape.domain.errors import quote
 from trainshape.importers.drafts import Fact
 from trainshape.importers.settings import Setting, Settings, invalid
 
+_KINDS = re.compile(r"NO|FALSE|MULTI_[A-Z]+|DEEPSPEED|FSDP")
 _SECTIONS = {
     "fsdp_config": "fsdp_",
     "deepspeed_config": "",
@@ -48,9 +52,14 @@ def with_flags(file: Settings | None, flags: Settings) -> Settings:
 
 def engine(accelerate: Settings) -> Fact[str]:
     """`DEEPSPEED`, `FSDP`, or another word for a run that shards nothing."""
-    kind = accelerate.text("distributed_type") or accelerate.default("distributed_type", "NO")
-    if kind.value.upper() in ("MEGATRON_LM", "XLA", "TPU"):
-        raise invalid(kind.source, f"runs under {kind.value} can't be imported")
+    kind = accelerate.text("distributed_type")
+    if not kind:
+        if "compute_environment" in accelerate:
+            raise invalid(accelerate.name, "has no distributed_type, such as MULTI_GPU or FSDP")
+        return accelerate.default("distributed_type", "NO")
+    if not _KINDS.fullmatch(kind.value.upper()):
+        known = "NO, MULTI_GPU, DEEPSPEED or FSDP"
+        raise invalid(kind.source, f"only {known} can be imported, not {quote(kind.value)}")
     return Fact(kind.value.upper(), kind.source)
 
 

@@ -51,6 +51,8 @@ class Command:
 def starts_command(words: Sequence[str]) -> bool:
     """Whether the first word begins a command line, and is not an input."""
     word, name = words[0], Path(words[0]).name
+    if word != name and Path(word).is_dir():
+        return False
     if name in _TOOLS or name in _LAUNCHERS or _WRAPPER.fullmatch(name) or name.endswith(_SCRIPT):
         return True
     if Path(word).exists():

@@ -33,6 +33,8 @@ class TrainerRun:
     partial: str = ""
     """The source of a setting that leaves most weights frozen."""
     uses_fsdp: bool = False
+    is_own_script: bool = False
+    """Such a script may turn mixed precision on without saying so."""
     fsdp_upcasts: bool = True
     """Accelerate makes 16-bit weights fp32 under FSDP, unless the tool has patched that out."""
 
@@ -99,7 +101,9 @@ def finish(run: TrainerRun, launch: Settings, given: Settings | None) -> Draft:
     state = _loaded_state(run.dtype)
     if config:
         deepspeed.state_deepspeed(draft, config, run.accumulation)
-        mixed = deepspeed.mixed_precision(config, mixed)
+        off = None if run.is_own_script else run.settings.default("bf16", "FP32")
+        mixed = deepspeed.mixed_precision(config, mixed or off)
+        mixed = None if mixed is off else mixed
         state = deepspeed.state_precision(config, mixed)
     elif fsdp:
         _state_fsdp(draft, fsdp)

@@ -25,8 +25,8 @@ def is_trainer_config(settings: Settings) -> bool:
 
 def read_trl(settings: Settings, verb: str, program: str) -> trainer.TrainerRun:
     """`verb` is that of the `trl` command, if that starts the run."""
-    is_own = bool(verb) or program.removesuffix(".py") in STAGES
-    is_trl = is_own or any(key in settings.entries for key in _TRL_KEYS)
+    is_named = bool(verb) or program.removesuffix(".py") in STAGES
+    is_trl = is_named or any(key in settings.entries for key in _TRL_KEYS)
     draft = trainer.start_draft("trl" if is_trl else "transformers", settings, "model_name_or_path")
     # TRL's scripts train whatever `do_train` says.
     if (
@@ -59,6 +59,7 @@ def read_trl(settings: Settings, verb: str, program: str) -> trainer.TrainerRun:
         mixed=mixed,
         dtype=dtype and Fact(_DTYPES[dtype.value], dtype.source),
         uses_fsdp="fsdp" in settings,
+        is_own_script=not is_trl,
     )
 
 
