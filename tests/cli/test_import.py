@@ -50,7 +50,14 @@ def test_a_command_line_follows_the_files(cli):
 
 @pytest.mark.parametrize(
     "command",
-    [[], ["axolotl", "train", "x.yml"], ["A=1", "t.py"], ["--bf16"], ["own", "--a"], ["trl sft"]],
+    [
+        [],
+        ["axolotl", "train", "x.yml"],
+        ["A=1", "t.py"],
+        ["--bf16"],
+        ["own", "--a"],
+        ["trl sft" + " --bf16" * 100],
+    ],
 )
 def test_the_inputs_end_where_the_command_starts(command):
     write("axolotl/config.json", MODEL_CONFIG)

@@ -1,6 +1,7 @@
 """A command line, cut into its variables, its launcher's flags and the script's own arguments."""
 
 import dataclasses
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -51,11 +52,13 @@ class Command:
 def starts_command(words: Sequence[str]) -> bool:
     """Whether the first word begins a command line, and is not an input."""
     word, name = words[0], Path(words[0]).name
-    if word != name and Path(word).is_dir():
+    # Unlike Path's, this answers also for a word that is too long to be a path.
+    exists = os.path.exists(word)  # noqa: PTH110
+    if exists and word != name and Path(word).is_dir():
         return False
     if name in _TOOLS or name in _LAUNCHERS or _WRAPPER.fullmatch(name) or name.endswith(_SCRIPT):
         return True
-    if Path(word).exists():
+    if exists:
         return False
     if word.startswith("-") or _ASSIGNMENT.fullmatch(word):
         return True
