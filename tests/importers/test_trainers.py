@@ -142,6 +142,13 @@ def test_a_run_that_keeps_less_state_is_not_said_to_keep_adams(config):
     assert "unstated" in imported(config).notes[0]
 
 
+def test_frozen_weights_get_no_gradients_in_the_memory_floor(cli):
+    hardware = ("--accelerator", "RTX4090", "--nodes", 1, "--gpus-per-node", 1)
+    assert "MEMORY_FLOOR" in cli("check", write("full.yaml", FULL), *hardware).stdout
+    frozen = write("frozen.yaml", FULL | {"finetuning_type": "freeze"})
+    assert cli("check", frozen, *hardware).status == 0
+
+
 def test_a_rank_means_lora_only_outside_trl():
     assert snapshot(TRL | {"lora_r": 4}).trainer_mode == "POLICY_TRAINER"
     own = {"model_name_or_path": MODEL, "model_max_length": 64, "lora_r": 4}

@@ -115,9 +115,11 @@ def finish(run: TrainerRun, launch: Settings, given: Settings | None) -> Draft:
         draft.take(drafts.PRECISION, mixed or run.dtype)
     if run.partial:
         draft.fields.pop("recipe.optimizer")
+        # False would make the memory floor count a gradient for every frozen weight.
+        draft.state("recipe.optimizer_in_backward", None, run.partial)
         draft.notes.append(
             f"{run.partial} leaves most weights frozen, which a shape can't say. It is imported "
-            "as full training, with the optimizer and its precision unstated"
+            "as full training with the optimizer unstated, so its memory is overestimated"
         )
     elif draft.get(drafts.MODE) is TrainerMode.POLICY_TRAINER:
         if draft.get("recipe.optimizer") is Optimizer.OTHER_OPTIMIZER:
