@@ -20,6 +20,7 @@ NAMES = [
     "memory",
     "control_plane",
     "files",
+    "proposals",
     "slots",
     "unshard",
     "batching",

@@ -4,10 +4,19 @@
 # illustrations that nobody has run.
 
 models:
+  # `trainshape import` writes such an entry from a model's config.json.
   - base_model: Qwen/Qwen3-8B
     model_type: qwen3
     parameter_count: 8190735360
     num_attention_heads: 32
+    num_hidden_layers: 36
+    hidden_size: 4096
+    intermediate_size: 12288
+    num_key_value_heads: 8
+    head_dim: 128
+    vocab_size: 151936
+    tie_word_embeddings: false
+    max_position_embeddings: 40960
 
   # A fine-tune needs no shapes of its own: it can use those of the model that it came from.
   - base_model: acme/support-qwen3-8b

@@ -18,6 +18,7 @@ _FILES = [
     "resources",
     "checks",
     "memory",
+    "proposals",
     "slots",
     "launch",
     "mesh",

@@ -34,7 +34,7 @@ def test_a_wheel_built_from_the_sdist_serves_all_three_services(tmp_path, spawn_
     site = tmp_path / "site"
     zipfile.ZipFile(wheel).extractall(site)
     client = spawn_server("--starter", command=command_in(site)).client()
-    assert len(list(client.list_versions())) == 592
+    assert len(list(client.list_versions())) == 590
     job = {"base_model": "Qwen/Qwen3-8B", "accelerator_type": "H100"}
     assert client.select_shape(**job).version.validated
     assert client.resolve_slots(hostfile="a slots=8").world_size == 8

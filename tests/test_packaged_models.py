@@ -26,7 +26,7 @@ def config_of(model):
 
 
 def test_every_column_is_a_fact_and_no_model_is_listed_twice():
-    assert set(ROWS[0]) - set(Model.__struct_fields__) == {"since", "source_url"}
+    assert set(ROWS[0]) - set(Model.__struct_fields__) == {"source_url"}
     assert len({row["base_model"].lower() for row in ROWS}) == len(ROWS)
 
 

@@ -30,10 +30,10 @@ def story(changes):
     return [(Action.Name(change.action), change.name) for change in changes]
 
 
-def test_the_starter_catalog_is_592_published_shapes_and_applying_it_twice_changes_nothing(client):
+def test_the_starter_catalog_is_590_published_shapes_and_applying_it_twice_changes_nothing(client):
     assert client.apply_catalog(catalog=starter_catalog()).revision == 1
     versions = list(client.list_versions())
-    assert len({version.digest for version in versions}) == len(versions) == 592
+    assert len({version.digest for version in versions}) == len(versions) == 590
     for version in versions:
         assert (version.public, version.latest_validated) == (True, True)
         assert version.evidence.kind == Evidence.PUBLISHED

@@ -6,7 +6,9 @@ from trainshape.domain.models import Model
 from trainshape.domain.recipes import Recipe
 from trainshape.domain.snapshots import ShardingScheme, Snapshot, TrainerMode
 
-HOPPER = Accelerator("HOPPER", "NVIDIA", precisions=(Precision.FP16, Precision.BF16, Precision.FP8))
+HOPPER = Accelerator(
+    "HOPPER", "NVIDIA", 80, precisions=(Precision.FP16, Precision.BF16, Precision.FP8)
+)
 
 
 def model(heads=32, kv=8, layers=32, experts=0, positions=0, **facts):

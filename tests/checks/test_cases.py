@@ -11,8 +11,6 @@ from trainshape.domain.models import Model
 from trainshape.domain.snapshots import Snapshot
 
 CASES = list(map(json.loads, Path(__file__).with_name("cases.jsonl").read_text().splitlines()))
-# Memory is not estimated yet.
-NOT_COMPARED = {"MEMORY_FLOOR", "MEMORY_ESTIMATE"}
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
@@ -21,7 +19,7 @@ def test_a_case_has_its_findings_and_no_other_error(case):
     model = Model.from_json(json.dumps(case["request"]["model"]))
     accelerators = builtin_accelerators()
     accelerator = accelerators.by_type[accelerators.canonical(snapshot.accelerator_type)]
-    expected = {code: how for code, how in case["findings"].items() if code not in NOT_COMPARED}
+    expected = case["findings"]
 
     found = {each.code: each.severity for each in check(snapshot, model, accelerator)}
 

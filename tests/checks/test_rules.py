@@ -7,13 +7,33 @@ from tests.checks.shapes import HOPPER, model, severities, shape
 from trainshape.checks import RULES, check
 from trainshape.domain.accelerators import Accelerator, Precision
 from trainshape.domain.models import Model
-from trainshape.domain.recipes import ContextParallelStyle, DataSharding
+from trainshape.domain.recipes import ContextParallelStyle, DataSharding, Optimizer, StatePrecision
 from trainshape.domain.snapshots import TrainerMode
 
 ULYSSES = ContextParallelStyle.ULYSSES
 E, W = "ERROR", "WARNING"
 VOLTA = Accelerator("VOLTA", precisions=(Precision.FP16,))
+EIGHT_B = model(intermediate_size=14336, vocab_size=128_256, parameter_count=8_030_000_000)
+ADAM = {
+    "framework": "transformers",
+    "data_sharding": DataSharding.ZERO3,
+    "state_precision": StatePrecision.MASTER_WEIGHTS,
+    "optimizer": Optimizer.ADAM,
+    "offload_parameters": False,
+    "offload_optimizer": False,
+}
 BY_CODE = {
+    "MEMORY_FLOOR": [
+        (shape(gpus=1, **ADAM), EIGHT_B, E),
+        (shape(gpus=8, **ADAM), EIGHT_B, None),
+        (shape(gpus=1, **ADAM | {"offload_optimizer": True}), EIGHT_B, None),
+        (shape(gpus=1, precision="BF16"), model(parameter_count=70 * 10**9), W),
+        (shape(gpus=2, precision="BF16"), model(parameter_count=70 * 10**9), None),
+    ],
+    "MEMORY_ESTIMATE": [
+        (shape(micro=64, **ADAM), EIGHT_B, W),
+        (shape(micro=1, **ADAM), EIGHT_B, None),
+    ],
     "WORLD_SIZE": [
         (shape(tp=2, pp=2, cp=4), model(), E),
         (shape(pp=2, ep=8), model(experts=8), E),

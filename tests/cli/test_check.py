@@ -47,7 +47,7 @@ def test_check_names_the_line_and_exits_1_with_no_server(cli, write):
     ran = cli("check", write(shape("bad", base_model=QWEN, **tp), shape("fine"), models=[FACTS]))
     assert ran.status == 1
     assert f"ERROR HEADS_TP  (c.yaml:{line_of('tensor_parallelism')}: shapes[0]." in ran.stdout
-    assert "trainingShapes/fine" not in ran.stdout
+    assert ran.stdout.count("Memory of one accelerator") == 2
     assert "1 of 2 shapes would fail" in ran.stdout
 
 

@@ -21,17 +21,20 @@ def broken_file(tmp_path, monkeypatch):
 
 
 def test_lint_counts_what_it_read(cli):
-    assert cli("lint", EXAMPLE, STARTER_SHAPES) == (
+    assert cli("lint", EXAMPLE) == (
         0,
-        "No errors in 2 files: 595 shapes, 2 models, 0 accelerators.\n",
+        "No errors in 1 file: 3 shapes, 2 models, 0 accelerators.\n",
         "",
     )
+    ran = cli("lint", EXAMPLE, STARTER_SHAPES)
+    assert ran[:2] == (0, "No errors in 2 files: 593 shapes, 2 models, 0 accelerators.\n")
 
 
 def test_a_warning_does_not_fail_lint(cli):
     ran = cli("lint", SAMPLES / "fireworks.json")
     assert ran.status == 0
-    assert [line.split()[0] for line in ran.stderr.splitlines()] == ["warning:"] * 2
+    assert [line.split()[0] for line in ran.stderr.splitlines()] == ["warning:"] * 4
+    assert ran.stderr.count("UNKNOWN_MODEL") == 2
 
 
 def test_lint_and_apply_list_the_same_errors_and_nothing_is_applied(cli, start_server):

@@ -127,7 +127,7 @@ def test_any_model_name_stays_text_and_gives_a_valid_id(write, name):
 def test_the_starter_catalog_holds_every_published_row_and_passes_the_servers_checks():
     catalog = starter_catalog()
     rows = list(csv.DictReader(STARTER_SHAPES.read_text(encoding="utf-8").splitlines()))
-    assert (len(catalog.models), len({shape.name for shape in catalog.shapes})) == (73, 592)
+    assert (len(catalog.models), len({shape.name for shape in catalog.shapes})) == (153, 590)
     assert check_catalog(read_catalog(catalog), offline()).violations == []
     for shape, row in zip(catalog.shapes, rows, strict=True):
         assert shape.public

@@ -93,7 +93,7 @@ def test_its_programs_and_examples_work_against_todays_server(
     first = "accounts/starter/trainingShapes/qwen3-8b-full-8xh100-80gb-4k-b1161acfa02a/versions/1"
     assert json.loads(printed) == [
         *(first, "NO_TRAINING_CONFIGURATION", True, [version_name("a/s")], 3),
-        *(7, 593, 592, 3, 1, 73, 3, 1, 1, 8, True),
+        *(8, 591, 590, 3, 1, 153, 3, 1, 1, 8, True),
     ]
     assert "4 added" in run("-m", "trainshape", "apply", "examples/catalog.yaml")
     submitted = run("examples/submit_job.py", "H100")

@@ -26,7 +26,7 @@ from trainshape.wire.rpcs import CATALOG, PLANNING, SELECTION
 METHODS = [method for service in (CATALOG, SELECTION, PLANNING) for method in service.methods]
 MIN_ROLE = {
     "reader": "SelectShape BatchSelectShapes ResolveSlots PlanLaunch PlanUnshard PlanBatches "
-    "GetVersion ListVersions ListAccelerators ListModels GetCoverage CheckShape",
+    "GetVersion ListVersions ListAccelerators ListModels GetCoverage CheckShape ProposeShapes",
     "operator": "ExplainSelection ListDemand ListEvents WatchCatalog ExportCatalog",
     "editor": "CreateVersion ValidateVersion RevokeVersions ApplyCatalog",
 }
@@ -207,3 +207,13 @@ def test_a_check_treats_a_model_that_the_caller_may_not_see_as_unregistered(serv
         assert sign not in findings("acme", name, model)
     absent = findings("acme", "rival/absent")
     assert findings("acme", "rival/secret") == absent.replace("absent", "secret")
+
+
+@pytest.mark.slow
+def test_so_does_a_proposal(server):
+    assert as_caller(server, "reader").propose_shapes(job={"base_model": "rival/secret"}).obstacle
+    for name in ("rival/secret", "Rival/Secret"):
+        with refused("UNKNOWN_MODEL", "register it"):
+            as_caller(server, "acme").propose_shapes(job={"base_model": name})
+    with refused("ACCOUNT_NOT_ALLOWED", kind=PermissionDenied):
+        as_caller(server, "acme").propose_shapes(job={"base_model": MODEL, "account": "rival"})

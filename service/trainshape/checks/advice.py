@@ -80,7 +80,8 @@ def _outcome(changed: Run, path: str, before: Mapping[str, Problem]) -> _Outcome
     """A value fails if any rule objects to it. An error that was there already doesn't count."""
     outcome = _Outcome.WORKS
     for code, function in _FUNCTIONS.items():
-        if not (problem := function(changed)):
+        # The estimate is slow, and never an error.
+        if code == "MEMORY_ESTIMATE" or not (problem := function(changed)):
             continue
         if problem.path == path:
             return _Outcome.FAILS

@@ -6,7 +6,6 @@ from trainshape.checks.runs import Change, Problem, Run, error_if
 from trainshape.domain.accelerators import Precision
 from trainshape.domain.errors import plain, quote
 from trainshape.domain.findings import Severity
-from trainshape.domain.models import Model
 from trainshape.domain.precisions import float_format
 from trainshape.domain.snapshots import TrainerMode
 
@@ -44,8 +43,7 @@ def _is_only_stored(run: Run, wanted: Precision | None) -> bool:
 
 
 def unknown_model(run: Run) -> Problem | None:
-    model = run.model
-    if model != Model(base_model=model.base_model, derived_from=model.derived_from):
+    if run.model.has_facts:
         return None
     name = run.snapshot.base_model
     text = f"nothing is known about the model {quote(name)}, so little was checked"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from trainshape.checks import facts, heads, pipeline, sequences, world
+from trainshape.checks import facts, heads, memory, pipeline, sequences, world
 from trainshape.checks.runs import Problem, Run
 
 
@@ -80,7 +80,8 @@ RULES = (
     ),
     Rule(
         "PRECISION_ACCELERATOR",
-        "Full training in FP8 or FP4, on an accelerator that lacks it.",
+        "Full training in FP8 or FP4, on an accelerator that lacks it. Accelerate would go on in "
+        "FP16 instead of failing, which is not the run that the shape describes.",
         "The same without a recipe, in the other modes, or where only the stored weights have "
         "that format (`FP8_W8A16`, or gpt-oss in MXFP4). BF16 on an accelerator that lacks it.",
         facts.precision_accelerator,
@@ -96,6 +97,18 @@ RULES = (
         "",
         "The context is above the model's positions, without `extends_context`.",
         sequences.context_positions,
+    ),
+    Rule(
+        "MEMORY_FLOOR",
+        "With a recipe, the [floor](../memory.md#the-floor) is above the accelerator's memory.",
+        "Without one, even the bare weights don't fit, spread over all the accelerators.",
+        memory.memory_floor,
+    ),
+    Rule(
+        "MEMORY_ESTIMATE",
+        "",
+        "The [estimate's verdict](../memory.md#verdicts) is `UNLIKELY`.",
+        memory.memory_estimate,
     ),
     Rule(
         "UNKNOWN_MODEL",

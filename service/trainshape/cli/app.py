@@ -21,6 +21,7 @@ from trainshape.cli import (
     health,
     importing,
     launch,
+    propose,
     select,
     serve,
     slots,
@@ -36,7 +37,7 @@ from trainshape.domain.errors import (
 )
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Before a run": [check.check, importing.import_configs],
+    "Before a run": [check.check, importing.import_configs, propose.propose],
     "Jobs": [select.select, launch.launch, slots.slots, batches.batches, unshard.unshard],
     "Reading the catalog": [
         select.explain,

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from trainshape.cli.files import Format, print_catalog
 from trainshape.cli.options import MAX_INT64, Connection, JsonFlag, flag, number_option
+from trainshape.cli.propose import drafts_of, proposals_for
 from trainshape.display import describe
 from trainshape.display.output import print_columns, print_json, progress
 from trainshape.domain import names
@@ -96,6 +98,9 @@ def events(
 def demand(
     connection: Connection,
     unmet_only: Annotated[bool, flag("Only what today's catalog can't meet.")] = False,
+    drafts: Annotated[
+        bool, flag("Print a catalog file with a proposed draft for each unmet request.")
+    ] = False,
     limit: Limit = 50,
     as_json: JsonFlag = False,
 ) -> None:
@@ -103,8 +108,23 @@ def demand(
 
     Example: trainshape demand --unmet-only
     """
+    if drafts:
+        _print_drafts(connection, limit, Format.JSON if as_json else Format.YAML)
+        return
     request = pb.ListDemandRequest(unmet_only=unmet_only)
     _list(connection, request, limit, as_json, ("CALLS", "MET", "LAST", "REQUEST"), _demand_cells)
+
+
+def _print_drafts(connection: Connection, limit: int, form: Format) -> None:
+    found = []
+    with connection.client() as client:
+        for each in islice(client.list_demand(unmet_only=True), limit or None):
+            proposals = proposals_for(client, each.request)
+            found += [(each.request.account, proposal) for proposal in proposals]
+            if not proposals:
+                wanted = plain(describe.describe_request(each.request))
+                typer.echo(f"warning: nothing to propose for {wanted}", err=True)
+    print_catalog(drafts_of(found), form)
 
 
 def _list(

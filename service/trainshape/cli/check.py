@@ -12,7 +12,7 @@ from trainshape.cli.options import OptionalConnection, flag
 from trainshape.display.findings import Subject, print_checked
 from trainshape.display.output import print_json_list
 from trainshape.domain.catalogs import Reference, check_catalog
-from trainshape.domain.errors import InvalidArgument, Reason, Violation, refuse
+from trainshape.domain.errors import InvalidArgument, Reason, Violation
 from trainshape.domain.findings import Severity
 from trainshape.domain.snapshots import Snapshot, field_violations
 from trainshape.v1.resources_pb2 import Catalog
@@ -39,7 +39,7 @@ def check(
 
     Example: trainshape check examples/catalog.yaml
     """
-    from trainshape.checks.review import findings_of
+    from trainshape.checks.review import check_shape
     from trainshape.wire.checks import write_check
 
     if bool(words) == catalog:
@@ -48,12 +48,13 @@ def check(
         subjects, reference = _served(connection)
     else:
         subjects, reference = _from_files(*split_inputs(words), options, connection)
-    results = [findings_of(subject.snapshot, reference) for subject in subjects]
+    reports = [check_shape(subject.snapshot, None, reference) for subject in subjects]
     if as_json:
-        print_json_list(map(write_check, results))
+        print_json_list(map(write_check, reports))
     else:
-        print_checked(subjects, results)
-    if any(strict or each.severity is Severity.ERROR for found in results for each in found):
+        print_checked(subjects, reports)
+    findings = (each for report in reports for each in report.findings)
+    if any(strict or each.severity is Severity.ERROR for each in findings):
         raise typer.Exit(1)
 
 
@@ -131,8 +132,6 @@ def _of_import(
     from trainshape.wire.resources import read_catalog
 
     catalog, reference, _ = check_catalog(read_catalog(imported.catalog), known)
-    for shape in catalog.shapes:
-        refuse(field_violations(shape.snapshot, "snapshot"))
 
     several = len(catalog.shapes) > 1
     return [

@@ -1,5 +1,6 @@
 """`lint`, `export` and `schema`: the catalog as files."""
 
+import enum
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,6 +23,11 @@ CatalogPaths = Annotated[
 CsvAccount = Annotated[
     str, typer.Option("--account", help="The account of CSV rows that don't name one.")
 ]
+
+
+class Format(enum.StrEnum):
+    YAML = "yaml"
+    JSON = "json"
 
 
 def lint(
@@ -81,6 +87,15 @@ def schema() -> None:
     Example: trainshape schema > catalog.schema.json
     """
     _print_file(CATALOG_SCHEMA.read_text(encoding="utf-8"))
+
+
+def print_catalog(catalog: Catalog, form: Format) -> None:
+    from trainshape.manifest import dump
+
+    if form is Format.JSON:
+        print_json(catalog)
+    else:
+        _print_file(dump(catalog))
 
 
 def known_to(client: "Client") -> Catalog:

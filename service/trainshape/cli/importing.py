@@ -1,18 +1,16 @@
 """`import`: models and draft shapes, from the configs that people already have."""
 
 import dataclasses
-import enum
 import functools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from trainshape.cli.files import Format, print_catalog
 from trainshape.cli.options import OptionalConnection, number_option
-from trainshape.display.output import print_json
 from trainshape.domain.accelerators import AcceleratorDirectory
 from trainshape.domain.errors import plain
-from trainshape.v1.resources_pb2 import Catalog
 
 if TYPE_CHECKING:
     from trainshape.importers import Imported
@@ -29,11 +27,6 @@ _run = functools.partial(
     typer.Option, rich_help_panel="What the configs leave out", show_default=False
 )
 _count = functools.partial(number_option, **_run.keywords)
-
-
-class Format(enum.StrEnum):
-    YAML = "yaml"
-    JSON = "json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,16 +59,6 @@ def split_inputs(words: Sequence[str] | None) -> tuple[list[str], list[str]]:
 def print_notes(notes: Iterable[str]) -> None:
     for note in notes:
         typer.echo(f"warning: {plain(note)}", err=True)
-
-
-def print_catalog(catalog: Catalog, form: Format) -> None:
-    from trainshape.manifest import dump
-
-    if form is Format.JSON:
-        print_json(catalog)
-    else:
-        # As bytes: a redirected file must be UTF-8 with LF, whatever the locale and the system.
-        typer.echo(dump(catalog).encode(), nl=False)
 
 
 def import_configs(

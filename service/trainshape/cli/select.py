@@ -5,8 +5,10 @@ from typing import Annotated
 import typer
 
 from trainshape.cli.options import MAX_INT64, Connection, JobOptions, JsonFlag, number_option
+from trainshape.cli.propose import proposals_for
 from trainshape.display import describe
 from trainshape.display.output import counted, print_columns, print_json
+from trainshape.display.proposals import print_offer
 from trainshape.domain.errors import plain
 from trainshape.v1 import messages as pb
 
@@ -51,15 +53,19 @@ def explain(
     """
     with connection.client() as client:
         explanation = client.explain_selection(request=job.request(), revision=revision)
+        missed = not explanation.HasField("selection")
+        offers = proposals_for(client, job.request()) if missed and not as_json else []
     if as_json:
         print_json(explanation)
         return
-    if explanation.HasField("selection"):
+    if not missed:
         print(f"At revision {explanation.revision} it gets {explanation.selection.version.name}")
     else:
         print(f"At revision {explanation.revision} nothing fits.")
         _print_hints(explanation)
     _print_candidates(explanation, None if show_all else _SHOWN_CANDIDATES)
+    for proposal in offers:
+        print_offer(proposal)
 
 
 def _print_hints(explanation: pb.ExplainSelectionResponse) -> None:

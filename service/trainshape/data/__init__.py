@@ -49,6 +49,14 @@ def packaged_models() -> Mapping[str, Model]:
     return {row["base_model"]: _read(Model, row) for row in _rows("models.csv")}
 
 
+@functools.cache
+def usual_node_sizes() -> Mapping[str, int]:
+    """How many accelerators of each type a node usually has. A convention, not a limit."""
+    return {
+        row["accelerator_type"]: int(row["usual_per_node"]) for row in _rows("accelerators.csv")
+    }
+
+
 def starter_models() -> list[Model]:
     return list(packaged_models().values())
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rich.padding import Padding
 from rich.text import Text
 
-from trainshape.display.output import console, counted
+from trainshape.checks.review import Report
+from trainshape.display.memory import drawn
+from trainshape.display.output import console, counted, print_indented
 from trainshape.domain.errors import plain
 from trainshape.domain.findings import Finding, Severity
 from trainshape.domain.snapshots import Snapshot, TrainerMode
@@ -16,6 +17,7 @@ _MODES = {
     TrainerMode.FORWARD_ONLY: "forward only",
     TrainerMode.LORA_TRAINER: "LoRA",
 }
+_FEW_SHAPES = 5
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "yellow"}
 
 
@@ -44,18 +46,18 @@ def summary_of(snapshot: Snapshot) -> str:
     return plain(", ".join(filter(None, parts)))
 
 
-def print_checked(subjects: Sequence[Subject], results: Sequence[Sequence[Finding]]) -> None:
-    """Of several shapes, only those with findings are shown."""
+def print_checked(subjects: Sequence[Subject], reports: Sequence[Report]) -> None:
+    """Of many shapes, only those with findings are shown."""
     out = console()
-    for subject, findings in zip(subjects, results, strict=True):
-        if findings or len(subjects) == 1:
+    for subject, (findings, memory) in zip(subjects, reports, strict=True):
+        if findings or len(subjects) <= _FEW_SHAPES:
             out.print(Text(plain(subject.name), "bold"))
-            out.print(Padding.indent(summary_of(subject.snapshot), 2))
-            for finding in findings:
+            print_indented(out, Text(summary_of(subject.snapshot)))
+            for paragraph in (*(_described(each, subject) for each in findings), drawn(memory)):
                 out.print()
-                out.print(Padding.indent(_described(finding, subject), 2))
+                print_indented(out, paragraph)
             out.print()
-    out.print(_conclusion(results))
+    out.print(_conclusion([report.findings for report in reports]))
 
 
 def _described(finding: Finding, subject: Subject) -> Text:

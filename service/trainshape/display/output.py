@@ -9,10 +9,12 @@ from typing import Any
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from rich.console import Console
+from rich.text import Text
 
 from trainshape.domain.errors import plain
 
 _UNWRAPPED = 100_000
+_TEXT_WIDTH = 100
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -20,6 +22,13 @@ def console(*, stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() else _UNWRAPPED
     return Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
+
+
+def print_indented(out: Console, text: Text) -> None:
+    """Wrapped at 100 columns, or at the terminal's edge."""
+    for line in text.wrap(out, min(out.width, _TEXT_WIDTH) - 2):
+        line.rstrip()
+        out.print(Text("  ") + line)
 
 
 def print_columns(rows: Sequence[Sequence[object]], indent: str = "") -> None:

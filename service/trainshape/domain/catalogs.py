@@ -69,8 +69,12 @@ class Reference:
         models = {name: self.facts(name) for name in visible if name in self.models}
         return Reference(self.accelerators, models, self.packaged_models)
 
+    def similar_model(self, name: str) -> str:
+        """The known model that an unregistered name may be a misspelling of, if there is one."""
+        return "" if name in self.models else self._model_names.nearest(name)
+
     @functools.cached_property
-    def model_names(self) -> ModelNames:
+    def _model_names(self) -> ModelNames:
         return ModelNames({*self.models, *self.packaged_models})
 
     def check_snapshot(self, snapshot: Snapshot, path: str) -> tuple[Snapshot, list[Violation]]:

@@ -38,6 +38,10 @@ class Model(Record, frozen=True):
     v_head_dim: int = 0
 
     @property
+    def has_facts(self) -> bool:
+        return self != Model(base_model=self.base_model, derived_from=self.derived_from)
+
+    @property
     def is_dense(self) -> bool:
         """Known to have no experts."""
         return bool(self.hidden_size and not self.num_experts)

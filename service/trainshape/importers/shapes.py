@@ -12,7 +12,7 @@ from trainshape.importers import drafts
 from trainshape.importers.drafts import Draft, Fact, agreed
 from trainshape.importers.options import Options
 from trainshape.importers.settings import MAX_COUNT
-from trainshape.manifest.table import _shape_id
+from trainshape.manifest.naming import shape_id
 from trainshape.v1 import resources_pb2 as pb
 
 _ALWAYS_STATED = (
@@ -65,7 +65,7 @@ def shape_of(draft: Draft, account: str) -> pb.CatalogShape:
         labels=TextMap(parts.get("labels", {})),
         recipe=Recipe(**parts["recipe"]),
     )
-    name = names.shape_name(account, _shape_id(snapshot))
+    name = names.shape_name(account, shape_id(snapshot))
     return pb.CatalogShape(name=name, snapshot=pb.Snapshot(**snapshot.stated()))
 
 

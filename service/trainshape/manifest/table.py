@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
-from trainshape.data import seeded_accelerators
 from trainshape.domain import names
-from trainshape.domain.accelerators import spelling_key
 from trainshape.domain.errors import quote
 from trainshape.domain.records import is_repeated
-from trainshape.domain.snapshots import Snapshot, digest_of
+from trainshape.domain.snapshots import Snapshot
 from trainshape.files.text import Row, Unreadable, rows, sniff
+from trainshape.manifest.naming import shape_id
 from trainshape.manifest.numbers import plain_number
 from trainshape.manifest.origins import CatalogBuilder
 from trainshape.manifest.problems import closest, why_absent
@@ -58,9 +57,6 @@ _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:\S.*")
 _LIST_SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
 _LINE = re.compile(r".*\n|.+")
 _WORD_BREAK = re.compile(r"[\s_-]+|(?<=[a-z])(?=[A-Z])")
-_MODE_WORDS = {"POLICY_TRAINER": "full", "FORWARD_ONLY": "forward", "LORA_TRAINER": "lora"}
-# 48 bits, so that 100,000 rows with one slug still stay apart.
-_DIGEST_CHARACTERS = 12
 
 
 class _Column(NamedTuple):
@@ -196,7 +192,7 @@ class _Table:
         fields.setdefault("public", published)
         if "name" not in fields:
             fields["snapshot"] = pb.Snapshot(**fields.get("snapshot", {}))
-            fields["name"] = _shape_id(Snapshot.of(fields["snapshot"]))
+            fields["name"] = shape_id(Snapshot.of(fields["snapshot"]))
             if unread:
                 unread.append(".name")  # rows that differ only in an unread cell are no duplicates
         if "/" not in fields["name"]:
@@ -245,28 +241,3 @@ def _field(path: tuple[str, ...]) -> FieldDescriptor:
         message = message.fields_by_name[name].message_type
     field: FieldDescriptor = message.fields_by_name[path[-1]]
     return field
-
-
-def _shape_id(snapshot: Snapshot) -> str:
-    """Such as `qwen3-8b-lora-8xh100-80gb-4k-0a1b2c3d4e5f`.
-
-    Shapes are stored and pinned under these names, so the form is fixed.
-    """
-    spelling = snapshot.accelerator_type
-    types = seeded_accelerators().types_spelled(spelling)
-    accelerator = min(types) if len(types) == 1 else spelling_key(spelling)
-    digest = digest_of(snapshot._replace(accelerator_type=accelerator))
-    context = snapshot.max_supported_context_length
-    chip = accelerator.partition("_")[2] if len(types) == 1 else accelerator
-    words = (
-        _slug(snapshot.base_model.rpartition("/")[2], 50),
-        _MODE_WORDS.get(snapshot.trainer_mode or "", ""),
-        _slug(f"{snapshot.total_accelerators}x{chip}", 30),
-        _slug(str(context) if context % 1024 else f"{context // 1024}k", 10),
-        digest[:_DIGEST_CHARACTERS],
-    )
-    return "-".join(filter(None, words))
-
-
-def _slug(text: str, length: int) -> str:
-    return re.sub("[^a-z0-9.]+", "-", text.lower())[:length].strip(".-")

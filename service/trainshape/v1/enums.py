@@ -123,6 +123,21 @@ class Precision(StrEnum):
     """4-bit floats: NVFP4 or MXFP4. """
 
 
+class Verdict(StrEnum):
+    """Whether the run is expected to fit."""
+
+    FITS = "FITS"
+    """The estimate fits, with a margin. """
+    TIGHT = "TIGHT"
+    """The estimate is too near the capacity to tell. """
+    UNLIKELY = "UNLIKELY"
+    """The estimate is above the capacity. """
+    IMPOSSIBLE = "IMPOSSIBLE"
+    """The floor is above the capacity. """
+    UNKNOWN = "UNKNOWN"
+    """There are too few facts, the architecture or the accelerator is not modelled, or the verdict would rest on a guess. The last assumption says which. """
+
+
 class Severity(StrEnum):
     """How sure it is."""
 
@@ -341,6 +356,10 @@ class Reason(StrEnum):
     """local: Two configs, or a config and an option, contradict each other. """
     HUB_UNAVAILABLE = "HUB_UNAVAILABLE"
     """local: A model's config can't be fetched from the Hugging Face Hub. """
+    UNKNOWN_MODEL = "UNKNOWN_MODEL"
+    """INVALID_ARGUMENT: Proposals need facts about the model, and none is known. """
+    NO_PROPOSAL = "NO_PROPOSAL"
+    """local: No layout within the job's limits is estimated to fit. """
 
 
 class Launcher(StrEnum):
@@ -350,21 +369,6 @@ class Launcher(StrEnum):
     """PyTorch's `torchrun`, with a static rendezvous. """
     DEEPSPEED = "DEEPSPEED"
     """DeepSpeed's launcher for one node, `deepspeed.launcher.launch`. """
-
-
-class Verdict(StrEnum):
-    """Whether the run is expected to fit."""
-
-    FITS = "FITS"
-    """The estimate fits, with a margin. """
-    TIGHT = "TIGHT"
-    """The estimate is too near the capacity to tell. """
-    UNLIKELY = "UNLIKELY"
-    """The estimate is above the capacity. """
-    IMPOSSIBLE = "IMPOSSIBLE"
-    """The floor is above the capacity. """
-    UNKNOWN = "UNKNOWN"
-    """There are too few facts, or the architecture or the accelerator is not modelled. """
 
 
 class Op(StrEnum):

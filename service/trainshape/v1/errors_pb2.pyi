@@ -219,6 +219,10 @@ class Errors(_message.Message):
         """local: Two configs, or a config and an option, contradict each other."""
         HUB_UNAVAILABLE: Errors._Reason.ValueType  # 80
         """local: A model's config can't be fetched from the Hugging Face Hub."""
+        UNKNOWN_MODEL: Errors._Reason.ValueType  # 81
+        """INVALID_ARGUMENT: Proposals need facts about the model, and none is known."""
+        NO_PROPOSAL: Errors._Reason.ValueType  # 82
+        """local: No layout within the job's limits is estimated to fit."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
         """Why a call was refused. Each description starts with the status code, or with `local` for an
@@ -413,6 +417,10 @@ class Errors(_message.Message):
     """local: Two configs, or a config and an option, contradict each other."""
     HUB_UNAVAILABLE: Errors.Reason.ValueType  # 80
     """local: A model's config can't be fetched from the Hugging Face Hub."""
+    UNKNOWN_MODEL: Errors.Reason.ValueType  # 81
+    """INVALID_ARGUMENT: Proposals need facts about the model, and none is known."""
+    NO_PROPOSAL: Errors.Reason.ValueType  # 82
+    """local: No layout within the job's limits is estimated to fit."""
 
     def __init__(
         self,

@@ -42,7 +42,9 @@ class MemoryEstimate(_message.Message):
         IMPOSSIBLE: MemoryEstimate._Verdict.ValueType  # 4
         """The floor is above the capacity."""
         UNKNOWN: MemoryEstimate._Verdict.ValueType  # 5
-        """There are too few facts, or the architecture or the accelerator is not modelled."""
+        """There are too few facts, the architecture or the accelerator is not modelled, or the verdict
+        would rest on a guess. The last assumption says which.
+        """
 
     class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper):
         """Whether the run is expected to fit."""
@@ -58,7 +60,9 @@ class MemoryEstimate(_message.Message):
     IMPOSSIBLE: MemoryEstimate.Verdict.ValueType  # 4
     """The floor is above the capacity."""
     UNKNOWN: MemoryEstimate.Verdict.ValueType  # 5
-    """There are too few facts, or the architecture or the accelerator is not modelled."""
+    """There are too few facts, the architecture or the accelerator is not modelled, or the verdict
+    would rest on a guess. The last assumption says which.
+    """
 
     @_typing.final
     class PartsEntry(_message.Message):
@@ -92,7 +96,7 @@ class MemoryEstimate(_message.Message):
     choice for whatever is unstated. No real run is below it.
     """
     allocated_bytes: _builtins.int
-    """The expected peak of what PyTorch reports as allocated."""
+    """The expected peak of what PyTorch reports as allocated; 0 if there is no estimate."""
     reserved_bytes: _builtins.int
     """The expected peak of what PyTorch reports as reserved."""
     capacity_bytes: _builtins.int

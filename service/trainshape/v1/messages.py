@@ -39,6 +39,9 @@ from trainshape.v1.launch_pb2 import PlanLaunchResponse
 from trainshape.v1.memory_pb2 import MemoryEstimate
 from trainshape.v1.mesh_pb2 import AxisRank
 from trainshape.v1.mesh_pb2 import Rank
+from trainshape.v1.proposals_pb2 import ProposeShapesRequest
+from trainshape.v1.proposals_pb2 import Proposal
+from trainshape.v1.proposals_pb2 import ProposeShapesResponse
 from trainshape.v1.resources_pb2 import ShardingScheme
 from trainshape.v1.resources_pb2 import Recipe
 from trainshape.v1.resources_pb2 import Snapshot
@@ -112,6 +115,9 @@ __all__ = [
     "PlanLaunchResponse",
     "PlanUnshardRequest",
     "PlanUnshardResponse",
+    "Proposal",
+    "ProposeShapesRequest",
+    "ProposeShapesResponse",
     "Rank",
     "Recipe",
     "ResolveSlotsRequest",

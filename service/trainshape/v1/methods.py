@@ -443,6 +443,28 @@ class Methods:
         """
         raise NotImplementedError
 
+    def propose_shapes(
+        self,
+        message: ProposeShapesRequest | None = None,
+        /,
+        *,
+        job: SelectShapeRequest | Mapping[str, Any] | None = None,
+        max_proposals: int | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> ProposeShapesResponse:
+        """Suggests shapes for a job from an estimate of its memory. They still need a run.
+
+        Args:
+            message: The whole request, in place of its fields.
+            job: The job. Constraints on versions, such as a pin or `run_evidence_only`, don't
+                apply.
+            max_proposals: 3 by default; at most 10.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
     def resolve_slots(
         self,
         message: ResolveSlotsRequest | None = None,
@@ -1014,6 +1036,28 @@ class AsyncMethods:
             message: The whole request, in place of its fields.
             snapshot: The shape. It need not be in the catalog.
             model: Facts about the snapshot's model, used if the catalog doesn't hold it.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def propose_shapes(
+        self,
+        message: ProposeShapesRequest | None = None,
+        /,
+        *,
+        job: SelectShapeRequest | Mapping[str, Any] | None = None,
+        max_proposals: int | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> ProposeShapesResponse:
+        """Suggests shapes for a job from an estimate of its memory. They still need a run.
+
+        Args:
+            message: The whole request, in place of its fields.
+            job: The job. Constraints on versions, such as a pin or `run_evidence_only`, don't
+                apply.
+            max_proposals: 3 by default; at most 10.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """

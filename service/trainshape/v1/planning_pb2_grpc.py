@@ -6,6 +6,7 @@ import warnings
 from trainshape.v1 import batching_pb2 as trainshape_dot_v1_dot_batching__pb2
 from trainshape.v1 import checks_pb2 as trainshape_dot_v1_dot_checks__pb2
 from trainshape.v1 import launch_pb2 as trainshape_dot_v1_dot_launch__pb2
+from trainshape.v1 import proposals_pb2 as trainshape_dot_v1_dot_proposals__pb2
 from trainshape.v1 import slots_pb2 as trainshape_dot_v1_dot_slots__pb2
 from trainshape.v1 import unshard_pb2 as trainshape_dot_v1_dot_unshard__pb2
 
@@ -44,6 +45,11 @@ class PlanningServiceStub(object):
                 request_serializer=trainshape_dot_v1_dot_checks__pb2.CheckShapeRequest.SerializeToString,
                 response_deserializer=trainshape_dot_v1_dot_checks__pb2.CheckShapeResponse.FromString,
                 _registered_method=True)
+        self.ProposeShapes = channel.unary_unary(
+                '/trainshape.v1.PlanningService/ProposeShapes',
+                request_serializer=trainshape_dot_v1_dot_proposals__pb2.ProposeShapesRequest.SerializeToString,
+                response_deserializer=trainshape_dot_v1_dot_proposals__pb2.ProposeShapesResponse.FromString,
+                _registered_method=True)
         self.ResolveSlots = channel.unary_unary(
                 '/trainshape.v1.PlanningService/ResolveSlots',
                 request_serializer=trainshape_dot_v1_dot_slots__pb2.ResolveSlotsRequest.SerializeToString,
@@ -72,6 +78,13 @@ class PlanningServiceServicer(object):
 
     def CheckShape(self, request, context):
         """Checks a shape against its model, its accelerator and its framework's rules.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ProposeShapes(self, request, context):
+        """Suggests shapes for a job from an estimate of its memory. They still need a run.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -112,6 +125,11 @@ def add_PlanningServiceServicer_to_server(servicer, server):
                     servicer.CheckShape,
                     request_deserializer=trainshape_dot_v1_dot_checks__pb2.CheckShapeRequest.FromString,
                     response_serializer=trainshape_dot_v1_dot_checks__pb2.CheckShapeResponse.SerializeToString,
+            ),
+            'ProposeShapes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ProposeShapes,
+                    request_deserializer=trainshape_dot_v1_dot_proposals__pb2.ProposeShapesRequest.FromString,
+                    response_serializer=trainshape_dot_v1_dot_proposals__pb2.ProposeShapesResponse.SerializeToString,
             ),
             'ResolveSlots': grpc.unary_unary_rpc_method_handler(
                     servicer.ResolveSlots,
@@ -162,6 +180,33 @@ class PlanningService(object):
             '/trainshape.v1.PlanningService/CheckShape',
             trainshape_dot_v1_dot_checks__pb2.CheckShapeRequest.SerializeToString,
             trainshape_dot_v1_dot_checks__pb2.CheckShapeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ProposeShapes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trainshape.v1.PlanningService/ProposeShapes',
+            trainshape_dot_v1_dot_proposals__pb2.ProposeShapesRequest.SerializeToString,
+            trainshape_dot_v1_dot_proposals__pb2.ProposeShapesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,11 +1,15 @@
-"""CheckShape's messages, to and from the checks' values."""
+"""The messages of CheckShape and ProposeShapes, to and from their values."""
 
-from collections.abc import Iterable
-
-from trainshape.domain.findings import Finding
+from trainshape.checks.review import Report
+from trainshape.domain.errors import InvalidArgument, Reason
+from trainshape.domain.jobs import Job
 from trainshape.domain.models import Model
 from trainshape.domain.snapshots import Snapshot
+from trainshape.proposals import Proposals
 from trainshape.v1 import messages as pb
+from trainshape.wire.selection import read_selection
+
+_USUAL_PROPOSALS, _MAX_PROPOSALS = 3, 10
 
 
 def read_check(request: pb.CheckShapeRequest) -> tuple[Snapshot, Model | None]:
@@ -13,5 +17,30 @@ def read_check(request: pb.CheckShapeRequest) -> tuple[Snapshot, Model | None]:
     return Snapshot.of(request.snapshot), stated
 
 
-def write_check(findings: Iterable[Finding]) -> pb.CheckShapeResponse:
-    return pb.CheckShapeResponse(findings=(pb.Finding(**each.stated()) for each in findings))
+def write_check(report: Report) -> pb.CheckShapeResponse:
+    return pb.CheckShapeResponse(
+        findings=(pb.Finding(**each.stated()) for each in report.findings),
+        memory=pb.MemoryEstimate(**report.memory.stated()),
+    )
+
+
+def read_proposing(request: pb.ProposeShapesRequest) -> tuple[Job, int]:
+    """The job, and how many proposals it wants."""
+    count = request.max_proposals
+    if not 0 <= count <= _MAX_PROPOSALS:
+        raise InvalidArgument(
+            Reason.INVALID_REQUEST if count < 0 else Reason.LIMIT_EXCEEDED,
+            f"max_proposals must be from 0 to {_MAX_PROPOSALS}, not {count}",
+        )
+    return read_selection(request.job).job, count or _USUAL_PROPOSALS
+
+
+def write_proposals(proposals: Proposals) -> pb.ProposeShapesResponse:
+    response = pb.ProposeShapesResponse(obstacle=proposals.obstacle)
+    for snapshot, memory, rationale in proposals.found:
+        response.proposals.add(
+            snapshot=pb.Snapshot(**snapshot.stated()),
+            memory=pb.MemoryEstimate(**memory.stated()),
+            rationale=rationale,
+        )
+    return response

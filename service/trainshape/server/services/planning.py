@@ -8,7 +8,9 @@ from trainshape.catalog.queries import context_length_of
 from trainshape.catalog.selector import Selector
 from trainshape.catalog.views import Views
 from trainshape.checks.review import check_shape
+from trainshape.data import usual_node_sizes
 from trainshape.domain.callers import Role
+from trainshape.proposals import needs_of
 from trainshape.server.rpc.pipeline import Call
 from trainshape.server.rpc.policy import Confinement, rpc
 from trainshape.server.runtime.plan_pool import PlanPool
@@ -17,7 +19,7 @@ from trainshape.slots.syntax import max_hosts_in
 from trainshape.store.aio import AsyncDatabase, Lane
 from trainshape.store.reader import Reader
 from trainshape.v1 import messages as pb
-from trainshape.wire.checks import read_check, write_check
+from trainshape.wire.checks import read_check, read_proposing, write_check
 from trainshape.wire.launch import read_launch
 
 # Up to each of these, planning takes a few milliseconds.
@@ -46,6 +48,13 @@ class PlanningService:
         view = await self._views.current()
         reference = await view.reference_for(call.caller.account)
         return write_check(check_shape(*read_check(request), reference))
+
+    @rpc(Role.READER, "job.account")
+    async def propose_shapes(self, request: pb.ProposeShapesRequest, call: Call) -> bytes:
+        job, count = read_proposing(request)
+        view = await self._views.current()
+        needs = needs_of(job, await view.reference_for(call.caller.account), usual_node_sizes())
+        return await self._pool.respond(plans.propose_shapes, needs, count, large=True)
 
     @rpc(Role.READER, Confinement.NOT_NEEDED, own_limits=True)
     async def resolve_slots(self, request: pb.ResolveSlotsRequest, call: Call) -> bytes:

@@ -6,9 +6,11 @@ from trainshape import launch, slots, unshard
 from trainshape.batching.lengths import checked_lengths
 from trainshape.batching.options import budget_from
 from trainshape.batching.planner import plan_checked
+from trainshape.proposals import Need, propose
 from trainshape.selection.ranking import Answer
 from trainshape.v1 import messages as pb
 from trainshape.wire.batching import check_batches_can_fit, read_options, write_batches
+from trainshape.wire.checks import write_proposals
 from trainshape.wire.launch import write_launch
 from trainshape.wire.selection import write_answer
 from trainshape.wire.slots import read_slots, write_slots
@@ -53,3 +55,7 @@ def plan_batches(
     # No two samples over half the budget share a batch.
     check_batches_can_fit(lengths[lengths > budget.full // 2], options.ranks)
     return write_batches(plan_checked(lengths, budget, options))
+
+
+def propose_shapes(needs: list[Need], count: int) -> pb.ProposeShapesResponse:
+    return write_proposals(propose(needs, count))

@@ -1,0 +1,90 @@
+"""`propose`: shapes to try where the catalog has none."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trainshape.cli.files import Format, print_catalog
+from trainshape.cli.options import JobOptions, JsonFlag, OptionalConnection, number_option
+from trainshape.display.output import print_json
+from trainshape.domain.errors import NotFound, Reason, TrainshapeError, refuse
+from trainshape.v1 import messages as pb
+
+if TYPE_CHECKING:
+    from trainshape.client import Client
+
+DRAFT_ACCOUNT = "local"
+
+
+def propose(
+    job: JobOptions,
+    connection: OptionalConnection,
+    max_proposals: Annotated[int, number_option(help="At most this many, up to 10.")] = 3,
+    form: Annotated[
+        Format | None,
+        typer.Option("--format", case_sensitive=False, help="Print a catalog file of drafts."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Suggest shapes that are estimated to fit a job, or exit 1. It needs no server.
+
+    A proposal is never selected: it becomes a draft, and then needs a run.
+
+    Example: trainshape propose Qwen/Qwen3-8B --accelerator H100 --max-seq-len 32768
+    """
+    from trainshape.display.proposals import print_proposals
+
+    if form and as_json:
+        raise typer.BadParameter("give either --format or --json")
+    request = pb.ProposeShapesRequest(job=job.request(), max_proposals=max_proposals)
+    if connection.target:
+        with connection.client() as client:
+            response = client.propose_shapes(request)
+    else:
+        response = _from_packaged_facts(request)
+    if as_json:
+        print_json(response)
+    if not response.proposals:
+        raise NotFound(Reason.NO_PROPOSAL, f"nothing to propose: {response.obstacle}")
+    if form:
+        print_catalog(drafts_of((job.account, each) for each in response.proposals), form)
+    elif not as_json:
+        print_proposals(response.proposals)
+
+
+def proposals_for(client: "Client", job: pb.SelectShapeRequest) -> Sequence[pb.Proposal]:
+    """The best one, if there is any."""
+    try:
+        return client.propose_shapes(job=job, max_proposals=1).proposals
+    except TrainshapeError as error:
+        # An older server has no proposals, and a recorded job may name what is gone.
+        if error.reason in (Reason.UNKNOWN_MODEL, Reason.UNKNOWN_ACCELERATOR, "UNIMPLEMENTED"):
+            return []
+        raise
+
+
+def drafts_of(proposals: Iterable[tuple[str, pb.Proposal]]) -> pb.Catalog:
+    """A private draft for each distinct proposal, in the account that it is paired with."""
+    from trainshape.domain.names import shape_name
+    from trainshape.domain.snapshots import Snapshot
+    from trainshape.manifest.naming import shape_id
+
+    named = {
+        shape_name(account or DRAFT_ACCOUNT, shape_id(Snapshot.of(each.snapshot))): each.snapshot
+        for account, each in proposals
+    }
+    return pb.Catalog(shapes=(pb.CatalogShape(name=n, snapshot=s) for n, s in named.items()))
+
+
+def _from_packaged_facts(request: pb.ProposeShapesRequest) -> pb.ProposeShapesResponse:
+    from trainshape import data, proposals
+    from trainshape.domain.catalogs import Reference
+    from trainshape.wire.checks import read_proposing, write_proposals
+    from trainshape.wire.limits import limit_violations
+
+    refuse(limit_violations(request))
+    job, count = read_proposing(request)
+    reference = Reference(data.builtin_accelerators(), {}, data.packaged_models())
+    needs = proposals.needs_of(job, reference, data.usual_node_sizes())
+    return write_proposals(proposals.propose(needs, count))
