@@ -12,7 +12,7 @@ _HEADER = "# Written by `make generate`. Edit `proto/`, not this file."
 _PACKAGE = ".trainshape.v1."
 _SCALARS = {Field.TYPE_STRING: "str", Field.TYPE_BOOL: "bool", Field.TYPE_DOUBLE: "float"}
 # Names that say too little outside their message.
-_ENUM_NAMES = {"Kind": "EvidenceKind"}
+_ENUM_NAMES = {"Kind": "EvidenceKind", "Format": "JobFormat", "Outcome": "RunOutcome"}
 _WELL_KNOWN = {".google.protobuf.Duration": "Duration | timedelta"}
 _METHOD_IMPORTS = """
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping

@@ -21,6 +21,8 @@ _FILES = [
     "proposals",
     "slots",
     "launch",
+    "jobs",
+    "runs",
     "mesh",
     "unshard",
     "batching",

@@ -40,7 +40,7 @@ EDITS = [
         }""",
     ),
     (SELECTION, "message SelectShapeRequest {", "string team = 90;"),
-    (SELECTION, "HIGHEST_THROUGHPUT = 3;", "CHEAPEST = 4;"),
+    (SELECTION, "CHEAPEST = 4;", "GREENEST = 5;"),
     (
         f"{DOMAIN}/snapshots.py",
         "_MAX_ACCELERATORS = 2**31 - 1",
@@ -56,7 +56,6 @@ class Extra(Record, frozen=True):
     (f"{DOMAIN}/snapshots.py", "labels: TextMap = TextMap()", "    extra: Extra | None = None"),
     (f"{DOMAIN}/snapshots.py", 'note: str = ""', '    reporter: str = ""'),
     (f"{DOMAIN}/models.py", 'derived_from: str = ""', "    width: Int64 = 0"),
-    (f"{DOMAIN}/accelerators.py", "import Message, Record", "from .records import TextMap"),
     (f"{DOMAIN}/accelerators.py", "memory_gb: int = 0", "    selector: TextMap = TextMap()"),
     (f"{DOMAIN}/jobs.py", "allow_compatible: bool = False", '    team: str = ""'),
 ]
@@ -146,7 +145,7 @@ def test_this_release_serves_and_edits_that_database_and_loses_nothing(run, data
         session.execute(sa.text("UPDATE events SET action = 'NEW' WHERE position = 0"))
         selected(client)
         assert [each.count for each in client.list_demand()] == [1]
-        job = json.dumps({"base_model": MODEL, "ranking": "CHEAPEST", "team": "x"})
+        job = json.dumps({"base_model": MODEL, "ranking": "GREENEST", "team": "x"})
         session.execute(sa.text("UPDATE demand SET job = :job"), {"job": job})
 
         assert selected(client) == version_name("a")

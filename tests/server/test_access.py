@@ -26,7 +26,8 @@ from trainshape.wire.rpcs import CATALOG, PLANNING, SELECTION
 METHODS = [method for service in (CATALOG, SELECTION, PLANNING) for method in service.methods]
 MIN_ROLE = {
     "reader": "SelectShape BatchSelectShapes ResolveSlots PlanLaunch PlanUnshard PlanBatches "
-    "GetVersion ListVersions ListAccelerators ListModels GetCoverage CheckShape ProposeShapes",
+    "GetVersion ListVersions ListAccelerators ListModels GetCoverage CheckShape ProposeShapes "
+    "PlanJob ReportRun ListRuns",
     "operator": "ExplainSelection ListDemand ListEvents WatchCatalog ExportCatalog",
     "editor": "CreateVersion ValidateVersion RevokeVersions ApplyCatalog",
 }

@@ -5,7 +5,14 @@ from bisect import bisect_left
 
 from trainshape.checks.review import faults_of
 from trainshape.domain.catalogs import Reference
-from trainshape.domain.jobs import Criteria, Job, Ranking, canonical_job, criteria_of
+from trainshape.domain.jobs import (
+    Criteria,
+    Job,
+    Ranking,
+    canonical_job,
+    canonical_pools,
+    criteria_of,
+)
 from trainshape.domain.versions import Version
 from trainshape.selection.ranking import Faults
 from trainshape.store.reader import Reader
@@ -21,8 +28,16 @@ class Lookup:
         self._limits = reader.context_lengths(), reader.lora_ranks()
         self._faults: dict[str, Faults] = {}
         prepare = functools.partial(_prepare, self.reference, *self._limits)
-        self.prepare = functools.lru_cache(_MAX_PREPARED_JOBS)(prepare)
+        self._prepare = functools.lru_cache(_MAX_PREPARED_JOBS)(prepare)
+
+    def prepare(self, job: Job) -> tuple[Criteria, Criteria]:
         """A job's criteria, and their `shared_filter`."""
+        if not job.capacity:
+            return self._prepare(job)
+        criteria, shared = self._prepare(job.without_capacity())
+        pools = canonical_pools(job.capacity, self.reference.accelerators)
+        whole = criteria.job._replace(capacity=pools, ranking=job.ranking)
+        return criteria._replace(job=whole), shared
 
     def shared_filter(self, criteria: Criteria) -> Criteria:
         return _shared_filter(criteria, *self._limits)
@@ -53,7 +68,9 @@ def _shared_filter(criteria: Criteria, lengths: list[int], lora_ranks: list[int]
     rank = lora_ranks[below - 1] + 1 if below else min(job.lora_rank, 1)
     index = bisect_left(lengths, job.max_seq_len)
     length = lengths[index] if index < len(lengths) else _LONGER_THAN_ANY
-    shared = job._replace(max_seq_len=length, lora_rank=rank, model=None, ranking=_ANY_RANKING)
+    shared = job._replace(
+        max_seq_len=length, lora_rank=rank, model=None, ranking=_ANY_RANKING, capacity=()
+    )
     return Criteria(shared, *criteria[1:])
 
 

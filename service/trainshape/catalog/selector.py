@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from trainshape.catalog.demand import DemandRecorder
 from trainshape.catalog.views import View, Views
-from trainshape.domain.errors import NoTrainingConfiguration
+from trainshape.domain.errors import NoTrainingConfiguration, TrainshapeError
 from trainshape.domain.jobs import Criteria, Job
 from trainshape.selection import diagnosis
 from trainshape.selection.constraints import failures
-from trainshape.selection.ranking import Answer, Choice, Verdict
+from trainshape.selection.diagnosis import no_capacity
+from trainshape.selection.ranking import Answer, Verdict
 from trainshape.store.candidates import describe_filter
 from trainshape.telemetry.logs import Logger
 from trainshape.telemetry.metrics import Metrics
@@ -26,35 +27,43 @@ class Selector:
     async def select(
         self, jobs: Sequence[Job], request_id: str, max_staleness: float = 0
     ) -> list[Answer]:
-        """An answer for each job, all at one revision, or `NoTrainingConfiguration`.
+        """An answer for each job, all at one revision, or a miss or `NO_CAPACITY`.
 
         `max_staleness` is in seconds. A miss is never stale: a shape may have been added since.
         """
         view = self._views.confirmed_within(max_staleness) if max_staleness else None
-        ranked = await self._rank(view, jobs, request_id) if view else []
-        stale = view is not None and all(choices for _, choices in ranked)
-        if view is None or not stale:
+        ranked = await self._rank(view, jobs, request_id, stale=True) if view else []
+        if view is None or not all(answer.choices for _, answer in ranked):
             view = await self._views.current()
-            ranked = await self._rank(view, jobs, request_id)
-        missed = False
-        for criteria, choices in ranked:
-            self._demand.record(criteria.job)
-            if not choices:
-                missed = True
+            ranked = await self._rank(view, jobs, request_id, stale=False)
+        refusal: TrainshapeError | None = None
+        for criteria, answer in ranked:
+            self._demand.record(criteria.job.without_capacity())
+            if answer.choices:
+                continue
+            if answer.waiting:
+                refusal = refusal or no_capacity(criteria.job, answer.waiting)
+            else:
                 await self._report_miss(view, criteria, request_id)
-        if missed:
-            raise NoTrainingConfiguration(
-                NoTrainingConfiguration.REASON, NoTrainingConfiguration.MESSAGE
-            )
-        return [Answer(choices, view.revision, stale) for _, choices in ranked]
+                refusal = NoTrainingConfiguration(
+                    NoTrainingConfiguration.REASON, NoTrainingConfiguration.MESSAGE
+                )
+        if refusal:
+            raise refusal
+        return [answer for _, answer in ranked]
 
     async def _rank(
-        self, view: View, jobs: Sequence[Job], request_id: str
-    ) -> list[tuple[Criteria, list[Choice]]]:
+        self, view: View, jobs: Sequence[Job], request_id: str, *, stale: bool
+    ) -> list[tuple[Criteria, Answer]]:
         ranked = []
         for job in jobs:
-            criteria, choices, dropped = await view.ranked(job)
-            for version, failed in dropped:
+            criteria, choices, rejected = await view.ranked(job)
+            waiting = []
+            for version, failed in rejected:
+                # The SQL filter leaves capacity out, so that its rows can be cached.
+                if failed == ["capacity"]:
+                    waiting.append(version)
+                    continue
                 self._metrics.recheck_drops.inc()
                 self._log.error(
                     "shape_recheck_failed",
@@ -64,7 +73,7 @@ class Selector:
                     revision=view.revision,
                     filter=describe_filter(criteria),
                 )
-            ranked.append((criteria, choices))
+            ranked.append((criteria, Answer(choices, view.revision, stale, waiting)))
         return ranked
 
     async def _report_miss(self, view: View, criteria: Criteria, request_id: str) -> None:

@@ -20,6 +20,7 @@ from trainshape.cli import (
     files,
     health,
     importing,
+    job,
     launch,
     propose,
     select,
@@ -38,7 +39,7 @@ from trainshape.domain.errors import (
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Before a run": [check.check, importing.import_configs, propose.propose],
-    "Jobs": [select.select, launch.launch, slots.slots, batches.batches, unshard.unshard],
+    "Jobs": [select.select, job.job, launch.launch, slots.slots, batches.batches, unshard.unshard],
     "Reading the catalog": [
         select.explain,
         browse.list_versions,

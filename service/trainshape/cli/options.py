@@ -12,9 +12,9 @@ import typer
 
 from trainshape.data import builtin_accelerators
 from trainshape.domain.accelerators import AcceleratorDirectory
-from trainshape.domain.errors import InvalidArgument
+from trainshape.domain.errors import InvalidArgument, quote
 from trainshape.domain.jobs import Ranking, TrainerRole
-from trainshape.v1.selection_pb2 import SelectShapeRequest
+from trainshape.v1.selection_pb2 import Capacity, SelectShapeRequest
 from trainshape.wire import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
@@ -160,6 +160,10 @@ class JobOptions:
     allow_compatible: Annotated[
         bool, _job_flag("Also shapes of slightly larger, similar models.")
     ] = False
+    capacity: Annotated[
+        list[str] | None,
+        _job(metavar="POOL", help="A pool, such as H200,free=2,per-node=8,price=3.5. Repeat it."),
+    ] = None
     ranking: Annotated[Ranking | None, _job(case_sensitive=False, help="What is best.")] = None
     max_alternatives: Annotated[int, _count(help="Show this many runners-up.")] = 0
     max_staleness: Annotated[float, _seconds("Job", "Accept a catalog that is this old.")] = 0
@@ -182,9 +186,31 @@ class JobOptions:
             "alternative_accelerator_types": alternatives,
             "excluded_accelerator_types": self.exclude_accelerator,
             "trainer_role": self.role,
+            "capacity": list(map(_pool, self.capacity or ())),
             "base_model_weight_precision": self.precision,
             "model": facts if any(facts.values()) else None,
             "max_staleness": timedelta(seconds=self.max_staleness) if self.max_staleness else None,
         }
         same_name = vars(self).keys() & SelectShapeRequest.DESCRIPTOR.fields_by_name.keys()
         return SelectShapeRequest(**{name: getattr(self, name) for name in same_name} | fields)
+
+
+_POOL_FIELDS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "free": ("free_nodes", int),
+    "per-node": ("accelerators_per_node", int),
+    "price": ("price_per_accelerator_hour", float),
+}
+
+
+def _pool(text: str) -> Capacity:
+    accelerator, *settings = map(str.strip, text.split(","))
+    pool = Capacity(accelerator_type=accelerator)
+    for setting in settings:
+        key, _, value = setting.partition("=")
+        try:
+            field, read = _POOL_FIELDS[key]
+            setattr(pool, field, read(value))
+        except (KeyError, ValueError):
+            problem = f"{quote(setting)} is not free=NODES, per-node=COUNT or price=NUMBER"
+            raise typer.BadParameter(problem, param_hint="--capacity") from None
+    return pool

@@ -1,5 +1,6 @@
 """The third check: the client compares the server's answer with its own request."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from trainshape.domain.errors import ConstraintViolated, DeadlineExceeded, Reaso
 from trainshape.v1 import messages as pb
 from trainshape.v1 import resources_pb2 as resources
 
-_SPELLED = frozenset({"accelerator_type", "excluded_accelerator_types"})
+_SPELLED = frozenset({"accelerator_type", "excluded_accelerator_types", "capacity"})
 
 
 class AnswerCheck:
@@ -49,7 +50,7 @@ class AnswerCheck:
         pairs: Iterable[tuple[pb.SelectShapeRequest, pb.SelectShapeResponse]] = ()
         if isinstance(request, pb.SelectShapeRequest):
             pairs = [(request, response)]
-        elif isinstance(request, pb.PlanLaunchRequest):
+        elif isinstance(request, pb.PlanLaunchRequest | pb.PlanJobRequest):
             pairs = [(request.job, response.selection)]
         elif isinstance(request, pb.BatchSelectShapesRequest):
             if len(request.requests) != len(response.responses):
@@ -61,6 +62,10 @@ class AnswerCheck:
                 if self._has_token and not job.account:
                     # The token may carry an account, which the client can't see.
                     del holds["account"]
+                if getattr(request, "trial", False) and job.training_shape == version.name:
+                    holds["state"] |= version.state == version.DRAFT
+                    if not job.account:
+                        holds.pop("account", None)  # A trial is for the shape's own account.
                 if place == 0:
                     holds["base_model"] = _match_holds(job, answer)
                     holds["model"] = answer.match != answer.DERIVED or _suits(job.model, version)
@@ -119,6 +124,13 @@ def _constraints(
         in ("", snapshot.base_model_weight_precision.casefold()),
         "deployment_shape": job.deployment_shape
         in ("", deployment, deployment.partition("/versions/")[0]),
+        "capacity": not job.capacity
+        or any(
+            snapshot.accelerator_type in accelerators.types_spelled(pool.accelerator_type)
+            and (not pool.HasField("free_nodes") or snapshot.node_count <= pool.free_nodes)
+            and snapshot.accelerator_count <= (pool.accelerators_per_node or math.inf)
+            for pool in job.capacity
+        ),
         "run_evidence_only": not job.run_evidence_only
         or version.evidence.kind == resources.Evidence.RUN,
         "account": version.public or job.account == owner,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from trainshape.domain.errors import InvalidArgument, Reason, quote
-from trainshape.domain.records import Message, Record
+from trainshape.domain.records import Message, Record, TextMap
 from trainshape.v1.enums import Precision as Precision
 
 _LIKELY_TYPES = 5
@@ -28,6 +28,9 @@ class Accelerator(Record, frozen=True):
     aliases: tuple[str, ...] = ()
     precisions: tuple[Precision, ...] = ()
     usable_memory_mib: int = 0
+    slurm_gres: str = ""
+    slurm_constraint: str = ""
+    node_selector: TextMap = TextMap()
 
     @property
     def spellings(self) -> tuple[str, ...]:

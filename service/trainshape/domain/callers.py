@@ -32,6 +32,11 @@ class Caller(NamedTuple):
             )
         return self.account or account
 
+    def may_write(self, account: str, *, public: bool) -> bool:
+        """Whether it may change a shape of this account."""
+        is_own = account == self.account and not public
+        return self.role is Role.EDITOR and (is_own or not self.account)
+
     def may_see(self, version: Version) -> bool:
         # A draft stays hidden after it is revoked: it was never published.
         published = version.public and version.validate_revision > 0

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from trainshape.domain import names
 from trainshape.domain.accelerators import AcceleratorDirectory
+from trainshape.domain.capacity import Capacity, check_capacity
 from trainshape.domain.catalogs import Reference
 from trainshape.domain.errors import check_not_negative, invalid_request, quote
 from trainshape.domain.models import Model, ancestors, merged
@@ -40,6 +41,14 @@ class Job(Record, frozen=True):
     ranking: Ranking = Ranking.FEWEST_ACCELERATORS
     framework: str = ""
     allow_lora_reference: bool = False
+    capacity: tuple[Capacity, ...] = ()
+
+    def without_capacity(self) -> "Job":
+        """What is cached and recorded: free nodes and prices change by the second."""
+        if not self.capacity:
+            return self
+        ranking = Ranking.FEWEST_ACCELERATORS if self.ranking is Ranking.CHEAPEST else self.ranking
+        return self._replace(capacity=(), ranking=ranking)
 
     @property
     def mode(self) -> TrainerMode:
@@ -98,6 +107,10 @@ def check_job(job: Job) -> None:
         names.check_account(job.account, "account")
     if job.shape_account:
         names.check_account(job.shape_account, "shape_account")
+    if job.capacity:
+        check_capacity(job.capacity, needs_prices=job.ranking is Ranking.CHEAPEST)
+    elif job.ranking is Ranking.CHEAPEST:
+        raise invalid_request("CHEAPEST needs capacity, with a price on every pool")
     if job.model:
         check_stated_model(job.model, job.base_model)
 
@@ -120,8 +133,16 @@ def canonical_job(job: Job, accelerators: AcceleratorDirectory) -> Job:
         accelerator_type=job.accelerator_type and canonical(job.accelerator_type),
         alternative_accelerator_types=tuple(map(canonical, job.alternative_accelerator_types)),
         excluded_accelerator_types=tuple(map(canonical, job.excluded_accelerator_types)),
+        capacity=job.capacity and canonical_pools(job.capacity, accelerators),
         training_shape=job.training_shape and names.parse_pin(job.training_shape, "training_shape"),
     )
+
+
+def canonical_pools(
+    pools: tuple[Capacity, ...], accelerators: AcceleratorDirectory
+) -> tuple[Capacity, ...]:
+    canonical = accelerators.canonical
+    return tuple(each._replace(accelerator_type=canonical(each.accelerator_type)) for each in pools)
 
 
 def criteria_of(job: Job, reference: Reference) -> Criteria:

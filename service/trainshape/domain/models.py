@@ -36,10 +36,11 @@ class Model(Record, frozen=True):
     q_lora_rank: int = 0
     qk_rope_head_dim: int = 0
     v_head_dim: int = 0
+    account: str = ""
 
     @property
     def has_facts(self) -> bool:
-        return self != Model(base_model=self.base_model, derived_from=self.derived_from)
+        return self != Model(self.base_model, derived_from=self.derived_from, account=self.account)
 
     @property
     def is_dense(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-from trainshape.domain.accelerators import AcceleratorDirectory
+from trainshape.domain.accelerators import Accelerator, AcceleratorDirectory
 from trainshape.domain.errors import InvalidArgument, Reason, quote
 from trainshape.domain.jobs import Job
 from trainshape.domain.records import Message
@@ -33,14 +33,26 @@ def check_accelerator(
     elif job.alternative_accelerator_types:
         problem = "job.alternative_accelerator_types must be empty: the hosts have one type"
     else:
-        accelerator = accelerators.by_type[accelerators.canonical(job.accelerator_type)]
-        if accelerator.vendor.upper() in _VENDORS:
-            return
-        problem = (
-            f"launches are planned for {' and '.join(_VENDORS)} only, and the vendor of "
-            f"{quote(accelerator.accelerator_type)} is {quote(accelerator.vendor)}"
-        )
+        check_vendor(accelerators.by_type[accelerators.canonical(job.accelerator_type)])
+        return
     raise InvalidArgument(Reason.INVALID_LAUNCH, problem)
+
+
+def can_launch_on(accelerator: Accelerator) -> bool:
+    return accelerator.vendor.upper() in _VENDORS
+
+
+def check_vendor(accelerator: Accelerator) -> None:
+    if not can_launch_on(accelerator):
+        raise unsupported_vendor(accelerator)
+
+
+def unsupported_vendor(accelerator: Accelerator) -> InvalidArgument:
+    return InvalidArgument(
+        Reason.INVALID_LAUNCH,
+        f"launches are planned for {' and '.join(_VENDORS)} only, and the vendor of "
+        f"{quote(accelerator.accelerator_type)} is {quote(accelerator.vendor)}",
+    )
 
 
 def fits_on(slots: HasHosts) -> Callable[[Snapshot | Message], bool]:

@@ -24,6 +24,12 @@ class Script:
     launcher: Launcher = Launcher.TORCHRUN
     master_port: int = 0
     """0 means 29500."""
+    master_addr: str = ""
+    """Empty means the first host's name."""
+    fill: bool = False
+    """Replace names such as `{tp}` in the arguments with the shape's values."""
+    trainer_args: bool = False
+    """Append the shape's recipe as its framework's own flags."""
 
     def __post_init__(self) -> None:
         if problem := self._problem():
@@ -52,6 +58,7 @@ class Rendezvous(NamedTuple):
     node_count: int
     processes_per_node: int
     master_addr: str
-    master_port: int
+    master_port: int | str
+    """Like the address, it may be text that stands for a scheduler's variable."""
     world_info: str
     """The hosts and their slots, as `ResolvedSlots.world_info` encodes them."""

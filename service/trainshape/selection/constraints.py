@@ -74,6 +74,8 @@ def failures(criteria: Criteria, version: Version) -> list[str]:
         failed.append("shape_account")
     if job.training_shape and job.training_shape not in (version.name, version.shape):
         failed.append("training_shape")
+    if job.capacity and not any(pool.holds(snapshot) for pool in job.capacity):
+        failed.append("capacity")
     selectable = version.latest_validated or version.name == job.training_shape
     if version.state is not _VALIDATED or not selectable:
         failed.append("state")

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from trainshape.domain.errors import FailedPrecondition, Reason
 from trainshape.domain.jobs import Job
+from trainshape.domain.versions import Version
 from trainshape.selection.hints import Hint
 from trainshape.selection.ranking import Answer, Verdict
 
@@ -46,3 +48,18 @@ def rejections(verdicts: Iterable[Verdict]) -> dict[str, int]:
 def ruling_constraint(nearest: Sequence[Verdict]) -> str:
     """The first constraint that the nearest version fails; `base_model` if there is none."""
     return next((field for _, failed in nearest for field in failed), "base_model")
+
+
+def no_capacity(job: Job, waiting: Sequence[Version]) -> FailedPrecondition:
+    """Names the smallest version that a listed pool could hold, if its nodes were free."""
+    pools = [pool._replace(free_nodes=None) for pool in job.capacity]
+    held = [each for each in waiting if any(pool.holds(each.snapshot) for pool in pools)]
+    smallest = min(held or waiting, key=lambda each: (each.snapshot.node_count, each.name))
+    snapshot = smallest.snapshot
+    size = f"{snapshot.node_count} x {snapshot.accelerator_count} {snapshot.accelerator_type}"
+    cause = "fits what is free" if held else "is for the accelerators and nodes of a listed pool"
+    return FailedPrecondition(
+        Reason.NO_CAPACITY,
+        f"this job has shapes, but none {cause}; the smallest needs {size}",
+        {"smallest_version": smallest.name, "fits_a_listed_pool": str(bool(held)).lower()},
+    )

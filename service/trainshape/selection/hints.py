@@ -78,6 +78,8 @@ def _relaxations(job: Job, blocked: dict[str, list[Version]]) -> Iterator[list[H
             Hint("the pinned shape's latest version fits", change(training_shape=shape)),
             Hint("available without the pin", change(training_shape="")),
         ]
+    if job.capacity:
+        yield [Hint("available with more free capacity", job.without_capacity())]
     if job.run_evidence_only:
         yield [Hint("available with published evidence", change(run_evidence_only=False))]
     if job.public_only:

@@ -1,8 +1,10 @@
 """The order of the versions that fit. It is total, so every replica gives the same answer."""
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from trainshape.domain.capacity import Capacity
 from trainshape.domain.findings import Finding
 from trainshape.domain.jobs import Criteria, Ranking
 from trainshape.domain.precisions import is_quantized
@@ -25,6 +27,8 @@ class Answer(NamedTuple):
     """Every version that fits, best first."""
     revision: int
     stale: bool = False
+    waiting: Sequence[Version] = ()
+    """Those that would fit with more free capacity."""
 
 
 class Verdict(NamedTuple):
@@ -46,6 +50,14 @@ def _highest_throughput(version: Version) -> tuple[float, ...]:
     return -throughput, *_fewest_accelerators(version)
 
 
+def _cheapest(pools: tuple[Capacity, ...], version: Version) -> tuple[float, ...]:
+    snapshot = version.snapshot
+    price = min(pool.price_per_accelerator_hour for pool in pools if pool.holds(snapshot))
+    throughput = version.evidence.tokens_per_second_per_accelerator if version.evidence else 0
+    cost = price / throughput if throughput else price * snapshot.total_accelerators
+    return not throughput, cost, *_fewest_accelerators(version)
+
+
 _ORDERS: dict[Ranking, Callable[[Version], tuple[float, ...]]] = {
     Ranking.FEWEST_ACCELERATORS: _fewest_accelerators,
     Ranking.SMALLEST_CONTEXT: _smallest_context,
@@ -58,11 +70,8 @@ def rank(
 ) -> tuple[list[Choice], list[Verdict]]:
     """The versions that meet every constraint, best first, and those that don't."""
     job = criteria.job
-    preferred, order, takes_lora = (
-        job.accelerator_types,
-        _ORDERS[job.ranking],
-        job.takes_lora_reference,
-    )
+    preferred, takes_lora = job.accelerator_types, job.takes_lora_reference
+    order = _ORDERS.get(job.ranking) or functools.partial(_cheapest, job.capacity)
     fitting: list[tuple[Any, ...]] = []
     rejected = []
     for version in versions:

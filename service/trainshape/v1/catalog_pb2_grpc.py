@@ -97,6 +97,16 @@ class CatalogServiceStub(object):
                 request_serializer=trainshape_dot_v1_dot_catalog__pb2.WatchCatalogRequest.SerializeToString,
                 response_deserializer=trainshape_dot_v1_dot_catalog__pb2.WatchCatalogResponse.FromString,
                 _registered_method=True)
+        self.ReportRun = channel.unary_unary(
+                '/trainshape.v1.CatalogService/ReportRun',
+                request_serializer=trainshape_dot_v1_dot_catalog__pb2.ReportRunRequest.SerializeToString,
+                response_deserializer=trainshape_dot_v1_dot_catalog__pb2.ReportRunResponse.FromString,
+                _registered_method=True)
+        self.ListRuns = channel.unary_unary(
+                '/trainshape.v1.CatalogService/ListRuns',
+                request_serializer=trainshape_dot_v1_dot_catalog__pb2.ListRunsRequest.SerializeToString,
+                response_deserializer=trainshape_dot_v1_dot_catalog__pb2.ListRunsResponse.FromString,
+                _registered_method=True)
 
 
 class CatalogServiceServicer(object):
@@ -189,6 +199,20 @@ class CatalogServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReportRun(self, request, context):
+        """Records how a run ended. With `update_catalog`, that may validate or revoke its version.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListRuns(self, request, context):
+        """Lists the runs of a version or a shape, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CatalogServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -251,6 +275,16 @@ def add_CatalogServiceServicer_to_server(servicer, server):
                     servicer.WatchCatalog,
                     request_deserializer=trainshape_dot_v1_dot_catalog__pb2.WatchCatalogRequest.FromString,
                     response_serializer=trainshape_dot_v1_dot_catalog__pb2.WatchCatalogResponse.SerializeToString,
+            ),
+            'ReportRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportRun,
+                    request_deserializer=trainshape_dot_v1_dot_catalog__pb2.ReportRunRequest.FromString,
+                    response_serializer=trainshape_dot_v1_dot_catalog__pb2.ReportRunResponse.SerializeToString,
+            ),
+            'ListRuns': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRuns,
+                    request_deserializer=trainshape_dot_v1_dot_catalog__pb2.ListRunsRequest.FromString,
+                    response_serializer=trainshape_dot_v1_dot_catalog__pb2.ListRunsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -579,6 +613,60 @@ class CatalogService(object):
             '/trainshape.v1.CatalogService/WatchCatalog',
             trainshape_dot_v1_dot_catalog__pb2.WatchCatalogRequest.SerializeToString,
             trainshape_dot_v1_dot_catalog__pb2.WatchCatalogResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trainshape.v1.CatalogService/ReportRun',
+            trainshape_dot_v1_dot_catalog__pb2.ReportRunRequest.SerializeToString,
+            trainshape_dot_v1_dot_catalog__pb2.ReportRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRuns(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trainshape.v1.CatalogService/ListRuns',
+            trainshape_dot_v1_dot_catalog__pb2.ListRunsRequest.SerializeToString,
+            trainshape_dot_v1_dot_catalog__pb2.ListRunsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -123,6 +123,17 @@ class Precision(StrEnum):
     """4-bit floats: NVFP4 or MXFP4. """
 
 
+class RunOutcome(StrEnum):
+    """The kind of end."""
+
+    SUCCEEDED = "SUCCEEDED"
+    """It ran to its end. """
+    OUT_OF_MEMORY = "OUT_OF_MEMORY"
+    """An accelerator ran out of memory. """
+    FAILED = "FAILED"
+    """Anything else, such as a time limit, or a host that ran out of memory. """
+
+
 class Verdict(StrEnum):
     """Whether the run is expected to fit."""
 
@@ -165,6 +176,8 @@ class Ranking(StrEnum):
     """Smallest context length, then the version created at the highest revision. """
     HIGHEST_THROUGHPUT = "HIGHEST_THROUGHPUT"
     """Highest throughput an accelerator (unknown last), then as the default. """
+    CHEAPEST = "CHEAPEST"
+    """Lowest price of a token where the throughput is known, then the rest by the lowest price of an hour. It needs a price on every pool of `capacity`. """
 
 
 class Match(StrEnum):
@@ -360,6 +373,14 @@ class Reason(StrEnum):
     """INVALID_ARGUMENT: Proposals need facts about the model, and none is known. """
     NO_PROPOSAL = "NO_PROPOSAL"
     """local: No layout within the job's limits is estimated to fit. """
+    NO_CAPACITY = "NO_CAPACITY"
+    """FAILED_PRECONDITION: The job has shapes, but none fits the free capacity. Wait, and ask again. """
+    COMMAND_CONTRADICTS_SHAPE = "COMMAND_CONTRADICTS_SHAPE"
+    """INVALID_ARGUMENT: A flag of the command contradicts something that the shape states. """
+    RUN_TOO_SHORT = "RUN_TOO_SHORT"
+    """FAILED_PRECONDITION: The run was shorter than the draft's context, so it can't validate it. """
+    TRIAL_FAILED = "TRIAL_FAILED"
+    """local: A trial could not be started, or did not end with its version validated. """
 
 
 class Launcher(StrEnum):
@@ -369,6 +390,19 @@ class Launcher(StrEnum):
     """PyTorch's `torchrun`, with a static rendezvous. """
     DEEPSPEED = "DEEPSPEED"
     """DeepSpeed's launcher for one node, `deepspeed.launcher.launch`. """
+    DIRECT = "DIRECT"
+    """None: the command itself runs once on each node, with `MASTER_ADDR`, `MASTER_PORT`, `NNODES`, `NODE_RANK` and `NPROC_PER_NODE` set. """
+
+
+class JobFormat(StrEnum):
+    """The kind of file to write."""
+
+    SBATCH = "SBATCH"
+    """A script for Slurm's `sbatch`. """
+    KUBERNETES_JOB = "KUBERNETES_JOB"
+    """A Kubernetes Indexed Job and its headless Service. It needs no CRD. """
+    TRAINJOB = "TRAINJOB"
+    """A TrainJob of Kubeflow Trainer. """
 
 
 class Op(StrEnum):

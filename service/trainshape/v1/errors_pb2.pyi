@@ -223,6 +223,14 @@ class Errors(_message.Message):
         """INVALID_ARGUMENT: Proposals need facts about the model, and none is known."""
         NO_PROPOSAL: Errors._Reason.ValueType  # 82
         """local: No layout within the job's limits is estimated to fit."""
+        NO_CAPACITY: Errors._Reason.ValueType  # 83
+        """FAILED_PRECONDITION: The job has shapes, but none fits the free capacity. Wait, and ask again."""
+        COMMAND_CONTRADICTS_SHAPE: Errors._Reason.ValueType  # 84
+        """INVALID_ARGUMENT: A flag of the command contradicts something that the shape states."""
+        RUN_TOO_SHORT: Errors._Reason.ValueType  # 85
+        """FAILED_PRECONDITION: The run was shorter than the draft's context, so it can't validate it."""
+        TRIAL_FAILED: Errors._Reason.ValueType  # 86
+        """local: A trial could not be started, or did not end with its version validated."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
         """Why a call was refused. Each description starts with the status code, or with `local` for an
@@ -421,6 +429,14 @@ class Errors(_message.Message):
     """INVALID_ARGUMENT: Proposals need facts about the model, and none is known."""
     NO_PROPOSAL: Errors.Reason.ValueType  # 82
     """local: No layout within the job's limits is estimated to fit."""
+    NO_CAPACITY: Errors.Reason.ValueType  # 83
+    """FAILED_PRECONDITION: The job has shapes, but none fits the free capacity. Wait, and ask again."""
+    COMMAND_CONTRADICTS_SHAPE: Errors.Reason.ValueType  # 84
+    """INVALID_ARGUMENT: A flag of the command contradicts something that the shape states."""
+    RUN_TOO_SHORT: Errors.Reason.ValueType  # 85
+    """FAILED_PRECONDITION: The run was shorter than the draft's context, so it can't validate it."""
+    TRIAL_FAILED: Errors.Reason.ValueType  # 86
+    """local: A trial could not be started, or did not end with its version validated."""
 
     def __init__(
         self,

@@ -40,6 +40,10 @@ class PlanLaunchRequest(_message.Message):
         """PyTorch's `torchrun`, with a static rendezvous."""
         DEEPSPEED: PlanLaunchRequest._Launcher.ValueType  # 2
         """DeepSpeed's launcher for one node, `deepspeed.launcher.launch`."""
+        DIRECT: PlanLaunchRequest._Launcher.ValueType  # 3
+        """None: the command itself runs once on each node, with `MASTER_ADDR`, `MASTER_PORT`, `NNODES`,
+        `NODE_RANK` and `NPROC_PER_NODE` set.
+        """
 
     class Launcher(_Launcher, metaclass=_LauncherEnumTypeWrapper):
         """The program that starts a node's processes."""
@@ -50,16 +54,29 @@ class PlanLaunchRequest(_message.Message):
     """PyTorch's `torchrun`, with a static rendezvous."""
     DEEPSPEED: PlanLaunchRequest.Launcher.ValueType  # 2
     """DeepSpeed's launcher for one node, `deepspeed.launcher.launch`."""
+    DIRECT: PlanLaunchRequest.Launcher.ValueType  # 3
+    """None: the command itself runs once on each node, with `MASTER_ADDR`, `MASTER_PORT`, `NNODES`,
+    `NODE_RANK` and `NPROC_PER_NODE` set.
+    """
 
     JOB_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     LAUNCHER_FIELD_NUMBER: _builtins.int
     COMMAND_FIELD_NUMBER: _builtins.int
     MASTER_PORT_FIELD_NUMBER: _builtins.int
+    MASTER_ADDR_FIELD_NUMBER: _builtins.int
+    FILL_FIELD_NUMBER: _builtins.int
+    TRAINER_ARGS_FIELD_NUMBER: _builtins.int
     launcher: Global___PlanLaunchRequest.Launcher.ValueType
     """The launcher to write commands for."""
     master_port: _builtins.int
     """The port on which node 0 waits for the others. 0 means 29500."""
+    master_addr: _builtins.str
+    """The address at which the other nodes reach node 0. Empty means its hostname."""
+    fill: _builtins.bool
+    """Replace names such as `{tp}` and `{context_length}` in the arguments with the shape's values."""
+    trainer_args: _builtins.bool
+    """Append the shape's recipe as its framework's own flags, for `megatron` and `transformers`."""
     @_builtins.property
     def job(self) -> _selection_pb2.SelectShapeRequest:
         """The job. Its `accelerator_type` states what the hosts have, so it is required, must be
@@ -72,8 +89,9 @@ class PlanLaunchRequest(_message.Message):
 
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """A Python script and its arguments: 1 to 10,000 items of at most 1,024 characters, without
-        NUL, CR or LF. The launcher starts Python, so don't put `python` first.
+        """A Python script or `-m MODULE`, and its arguments: 1 to 10,000 items of at most 1,024
+        characters, without NUL, CR or LF. Under `DIRECT`, any program. A flag of Megatron's or
+        Hugging Face's that contradicts the shape is refused.
         """
 
     def __init__(
@@ -84,10 +102,13 @@ class PlanLaunchRequest(_message.Message):
         launcher: Global___PlanLaunchRequest.Launcher.ValueType = ...,
         command: _abc.Iterable[_builtins.str] | None = ...,
         master_port: _builtins.int = ...,
+        master_addr: _builtins.str = ...,
+        fill: _builtins.bool = ...,
+        trainer_args: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "slots", b"slots"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "job", b"job", "launcher", b"launcher", "master_port", b"master_port", "slots", b"slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "fill", b"fill", "job", b"job", "launcher", b"launcher", "master_addr", b"master_addr", "master_port", b"master_port", "slots", b"slots", "trainer_args", b"trainer_args"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -143,8 +164,8 @@ class PlanLaunchResponse(_message.Message):
 
         @_builtins.property
         def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-            """Variables to set: `CUDA_VISIBLE_DEVICES`, `TRAINSHAPE_VERSION`, and the degrees
-            `TRAINSHAPE_TP`, `TRAINSHAPE_CP`, `TRAINSHAPE_PP` and `TRAINSHAPE_EP`.
+            """Variables to set: the device mask, and the shape as `TRAINSHAPE_VERSION`, `TRAINSHAPE_TP` and
+            so on.
             """
 
         @_builtins.property

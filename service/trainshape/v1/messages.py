@@ -30,10 +30,16 @@ from trainshape.v1.catalog_pb2 import ListEventsRequest
 from trainshape.v1.catalog_pb2 import ListEventsResponse
 from trainshape.v1.catalog_pb2 import WatchCatalogRequest
 from trainshape.v1.catalog_pb2 import WatchCatalogResponse
+from trainshape.v1.catalog_pb2 import ReportRunRequest
+from trainshape.v1.catalog_pb2 import ReportRunResponse
+from trainshape.v1.catalog_pb2 import ListRunsRequest
+from trainshape.v1.catalog_pb2 import ListRunsResponse
 from trainshape.v1.catalog_pb2 import Action
 from trainshape.v1.checks_pb2 import CheckShapeRequest
 from trainshape.v1.checks_pb2 import Finding
 from trainshape.v1.checks_pb2 import CheckShapeResponse
+from trainshape.v1.jobs_pb2 import PlanJobRequest
+from trainshape.v1.jobs_pb2 import PlanJobResponse
 from trainshape.v1.launch_pb2 import PlanLaunchRequest
 from trainshape.v1.launch_pb2 import PlanLaunchResponse
 from trainshape.v1.memory_pb2 import MemoryEstimate
@@ -52,6 +58,8 @@ from trainshape.v1.resources_pb2 import Model
 from trainshape.v1.resources_pb2 import CatalogShape
 from trainshape.v1.resources_pb2 import Catalog
 from trainshape.v1.resources_pb2 import TrainerMode
+from trainshape.v1.runs_pb2 import Run
+from trainshape.v1.selection_pb2 import Capacity
 from trainshape.v1.selection_pb2 import SelectShapeRequest
 from trainshape.v1.selection_pb2 import SelectShapeResponse
 from trainshape.v1.selection_pb2 import BatchSelectShapesRequest
@@ -77,6 +85,7 @@ __all__ = [
     "Batch",
     "BatchSelectShapesRequest",
     "BatchSelectShapesResponse",
+    "Capacity",
     "Catalog",
     "CatalogShape",
     "Change",
@@ -105,12 +114,16 @@ __all__ = [
     "ListEventsResponse",
     "ListModelsRequest",
     "ListModelsResponse",
+    "ListRunsRequest",
+    "ListRunsResponse",
     "ListVersionsRequest",
     "ListVersionsResponse",
     "MemoryEstimate",
     "Model",
     "PlanBatchesRequest",
     "PlanBatchesResponse",
+    "PlanJobRequest",
+    "PlanJobResponse",
     "PlanLaunchRequest",
     "PlanLaunchResponse",
     "PlanUnshardRequest",
@@ -120,10 +133,13 @@ __all__ = [
     "ProposeShapesResponse",
     "Rank",
     "Recipe",
+    "ReportRunRequest",
+    "ReportRunResponse",
     "ResolveSlotsRequest",
     "ResolveSlotsResponse",
     "RevokeVersionsRequest",
     "RevokeVersionsResponse",
+    "Run",
     "SelectShapeRequest",
     "SelectShapeResponse",
     "ShardingScheme",

@@ -39,6 +39,7 @@ class Methods:
         max_staleness: Duration | timedelta | Mapping[str, Any] | None = None,
         framework: str | None = None,
         allow_lora_reference: bool | None = None,
+        capacity: Iterable[Capacity | Mapping[str, Any]] | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> SelectShapeResponse:
@@ -78,6 +79,9 @@ class Methods:
             framework: The shape's recipe must state this framework; case is ignored.
             allow_lora_reference: A reference may also use a `LORA_TRAINER` shape, after any
                 `FORWARD_ONLY` one.
+            capacity: The shape must fit one of these pools; at most 100. Their order doesn't
+                matter. If the job has shapes and none fits, the answer is FAILED_PRECONDITION,
+                `NO_CAPACITY`.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -422,6 +426,52 @@ class Methods:
         """
         raise NotImplementedError
 
+    def report_run(
+        self,
+        message: ReportRunRequest | None = None,
+        /,
+        *,
+        run: Run | Mapping[str, Any] | None = None,
+        update_catalog: bool | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> ReportRunResponse:
+        """Records how a run ended. With `update_catalog`, that may validate or revoke its version.
+
+        Args:
+            message: The whole request, in place of its fields.
+            run: If its reporter has sent this `run_id` for this version before, nothing new is
+                stored.
+            update_catalog: Validate a draft that succeeded, or revoke a version that ran out of
+                memory. It needs the right to write the shape.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def list_runs(
+        self,
+        message: ListRunsRequest | None = None,
+        /,
+        *,
+        parent: str | None = None,
+        page_size: int | None = None,
+        page_token: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> Iterator[Run]:
+        """Lists the runs of a version or a shape, newest first. Yields the items of every page.
+
+        Args:
+            message: The whole request, in place of its fields.
+            parent: A version, or a shape for the runs of all its versions.
+            page_size: 200 by default; at most 1,000.
+            page_token: The `next_page_token` of the page before.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
     def check_shape(
         self,
         message: CheckShapeRequest | None = None,
@@ -477,6 +527,7 @@ class Methods:
         visible_devices: str | None = None,
         num_nodes: int | None = None,
         num_gpus: int | None = None,
+        default_slots: int | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> ResolveSlotsResponse:
@@ -495,6 +546,8 @@ class Methods:
             num_nodes: Keep this many of the hosts that the filter leaves, from the first. 0 keeps
                 all.
             num_gpus: Keep this many of each kept host's slots, from the first. 0 keeps all.
+            default_slots: The slots of a hostfile's host that states none. With 0, such a line is
+                refused.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -510,6 +563,9 @@ class Methods:
         launcher: int | str | None = None,
         command: Iterable[str] | None = None,
         master_port: int | None = None,
+        master_addr: str | None = None,
+        fill: bool | None = None,
+        trainer_args: bool | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> PlanLaunchResponse:
@@ -521,10 +577,64 @@ class Methods:
                 be NVIDIA's or AMD's, and takes no alternatives.
             slots: The hosts. Only shapes that fit them are considered.
             launcher: The launcher to write commands for.
-            command: A Python script and its arguments: 1 to 10,000 items of at most 1,024
-                characters, without NUL, CR or LF. The launcher starts Python, so don't put `python`
-                first.
+            command: A Python script or `-m MODULE`, and its arguments: 1 to 10,000 items of at most
+                1,024 characters, without NUL, CR or LF. Under `DIRECT`, any program. A flag of
+                Megatron's or Hugging Face's that contradicts the shape is refused.
             master_port: The port on which node 0 waits for the others. 0 means 29500.
+            master_addr: The address at which the other nodes reach node 0. Empty means its
+                hostname.
+            fill: Replace names such as `{tp}` and `{context_length}` in the arguments with the
+                shape's values.
+            trainer_args: Append the shape's recipe as its framework's own flags, for `megatron` and
+                `transformers`.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def plan_job(
+        self,
+        message: PlanJobRequest | None = None,
+        /,
+        *,
+        job: SelectShapeRequest | Mapping[str, Any] | None = None,
+        command: Iterable[str] | None = None,
+        launcher: int | str | None = None,
+        master_port: int | None = None,
+        fill: bool | None = None,
+        trainer_args: bool | None = None,
+        format: int | str | None = None,
+        name: str | None = None,
+        queue: str | None = None,
+        image: str | None = None,
+        env: Mapping[str, str] | None = None,
+        sbatch_options: Iterable[str] | None = None,
+        pod_template: str | None = None,
+        trial: bool | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> PlanJobResponse:
+        """Selects a shape, and writes a file that runs it on Slurm or Kubernetes.
+
+        Args:
+            message: The whole request, in place of its fields.
+            job: The job. Only shapes on NVIDIA's and AMD's accelerators are planned.
+            command: As in PlanLaunch.
+            launcher: The program that starts a node's processes.
+            master_port: The port on which node 0 waits for the others. With 0, the job chooses one.
+            fill: As in PlanLaunch.
+            trainer_args: As in PlanLaunch.
+            format: The kind of file to write. Required.
+            name: The job's name. Empty means one made from the shape's.
+            queue: Slurm's partition, or Kueue's queue.
+            image: In place of the shape's `trainer_image_tag`. Kubernetes needs one of them.
+            env: More variables for the command; at most 1,000.
+            sbatch_options: More options for sbatch, such as `--time=02:00:00`. One that contradicts
+                the shape is refused.
+            pod_template: Your own pod, as YAML. Its volumes, secrets, tolerations and other
+                containers are kept.
+            trial: Allow `job.training_shape` to pin a draft. It needs the right to write that
+                shape.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -637,6 +747,7 @@ class AsyncMethods:
         max_staleness: Duration | timedelta | Mapping[str, Any] | None = None,
         framework: str | None = None,
         allow_lora_reference: bool | None = None,
+        capacity: Iterable[Capacity | Mapping[str, Any]] | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> SelectShapeResponse:
@@ -676,6 +787,9 @@ class AsyncMethods:
             framework: The shape's recipe must state this framework; case is ignored.
             allow_lora_reference: A reference may also use a `LORA_TRAINER` shape, after any
                 `FORWARD_ONLY` one.
+            capacity: The shape must fit one of these pools; at most 100. Their order doesn't
+                matter. If the job has shapes and none fits, the answer is FAILED_PRECONDITION,
+                `NO_CAPACITY`.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -1020,6 +1134,52 @@ class AsyncMethods:
         """
         raise NotImplementedError
 
+    async def report_run(
+        self,
+        message: ReportRunRequest | None = None,
+        /,
+        *,
+        run: Run | Mapping[str, Any] | None = None,
+        update_catalog: bool | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> ReportRunResponse:
+        """Records how a run ended. With `update_catalog`, that may validate or revoke its version.
+
+        Args:
+            message: The whole request, in place of its fields.
+            run: If its reporter has sent this `run_id` for this version before, nothing new is
+                stored.
+            update_catalog: Validate a draft that succeeded, or revoke a version that ran out of
+                memory. It needs the right to write the shape.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    def list_runs(
+        self,
+        message: ListRunsRequest | None = None,
+        /,
+        *,
+        parent: str | None = None,
+        page_size: int | None = None,
+        page_token: str | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> AsyncIterator[Run]:
+        """Lists the runs of a version or a shape, newest first. Yields the items of every page.
+
+        Args:
+            message: The whole request, in place of its fields.
+            parent: A version, or a shape for the runs of all its versions.
+            page_size: 200 by default; at most 1,000.
+            page_token: The `next_page_token` of the page before.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
     async def check_shape(
         self,
         message: CheckShapeRequest | None = None,
@@ -1075,6 +1235,7 @@ class AsyncMethods:
         visible_devices: str | None = None,
         num_nodes: int | None = None,
         num_gpus: int | None = None,
+        default_slots: int | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> ResolveSlotsResponse:
@@ -1093,6 +1254,8 @@ class AsyncMethods:
             num_nodes: Keep this many of the hosts that the filter leaves, from the first. 0 keeps
                 all.
             num_gpus: Keep this many of each kept host's slots, from the first. 0 keeps all.
+            default_slots: The slots of a hostfile's host that states none. With 0, such a line is
+                refused.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -1108,6 +1271,9 @@ class AsyncMethods:
         launcher: int | str | None = None,
         command: Iterable[str] | None = None,
         master_port: int | None = None,
+        master_addr: str | None = None,
+        fill: bool | None = None,
+        trainer_args: bool | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> PlanLaunchResponse:
@@ -1119,10 +1285,64 @@ class AsyncMethods:
                 be NVIDIA's or AMD's, and takes no alternatives.
             slots: The hosts. Only shapes that fit them are considered.
             launcher: The launcher to write commands for.
-            command: A Python script and its arguments: 1 to 10,000 items of at most 1,024
-                characters, without NUL, CR or LF. The launcher starts Python, so don't put `python`
-                first.
+            command: A Python script or `-m MODULE`, and its arguments: 1 to 10,000 items of at most
+                1,024 characters, without NUL, CR or LF. Under `DIRECT`, any program. A flag of
+                Megatron's or Hugging Face's that contradicts the shape is refused.
             master_port: The port on which node 0 waits for the others. 0 means 29500.
+            master_addr: The address at which the other nodes reach node 0. Empty means its
+                hostname.
+            fill: Replace names such as `{tp}` and `{context_length}` in the arguments with the
+                shape's values.
+            trainer_args: Append the shape's recipe as its framework's own flags, for `megatron` and
+                `transformers`.
+            timeout: Seconds to wait for the answer, retries included.
+            request_id: The id of this call in the server's log.
+        """
+        raise NotImplementedError
+
+    async def plan_job(
+        self,
+        message: PlanJobRequest | None = None,
+        /,
+        *,
+        job: SelectShapeRequest | Mapping[str, Any] | None = None,
+        command: Iterable[str] | None = None,
+        launcher: int | str | None = None,
+        master_port: int | None = None,
+        fill: bool | None = None,
+        trainer_args: bool | None = None,
+        format: int | str | None = None,
+        name: str | None = None,
+        queue: str | None = None,
+        image: str | None = None,
+        env: Mapping[str, str] | None = None,
+        sbatch_options: Iterable[str] | None = None,
+        pod_template: str | None = None,
+        trial: bool | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> PlanJobResponse:
+        """Selects a shape, and writes a file that runs it on Slurm or Kubernetes.
+
+        Args:
+            message: The whole request, in place of its fields.
+            job: The job. Only shapes on NVIDIA's and AMD's accelerators are planned.
+            command: As in PlanLaunch.
+            launcher: The program that starts a node's processes.
+            master_port: The port on which node 0 waits for the others. With 0, the job chooses one.
+            fill: As in PlanLaunch.
+            trainer_args: As in PlanLaunch.
+            format: The kind of file to write. Required.
+            name: The job's name. Empty means one made from the shape's.
+            queue: Slurm's partition, or Kueue's queue.
+            image: In place of the shape's `trainer_image_tag`. Kubernetes needs one of them.
+            env: More variables for the command; at most 1,000.
+            sbatch_options: More options for sbatch, such as `--time=02:00:00`. One that contradicts
+                the shape is refused.
+            pod_template: Your own pod, as YAML. Its volumes, secrets, tolerations and other
+                containers are kept.
+            trial: Allow `job.training_shape` to pin a draft. It needs the right to write that
+                shape.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """

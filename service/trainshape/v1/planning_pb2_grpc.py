@@ -5,6 +5,7 @@ import warnings
 
 from trainshape.v1 import batching_pb2 as trainshape_dot_v1_dot_batching__pb2
 from trainshape.v1 import checks_pb2 as trainshape_dot_v1_dot_checks__pb2
+from trainshape.v1 import jobs_pb2 as trainshape_dot_v1_dot_jobs__pb2
 from trainshape.v1 import launch_pb2 as trainshape_dot_v1_dot_launch__pb2
 from trainshape.v1 import proposals_pb2 as trainshape_dot_v1_dot_proposals__pb2
 from trainshape.v1 import slots_pb2 as trainshape_dot_v1_dot_slots__pb2
@@ -60,6 +61,11 @@ class PlanningServiceStub(object):
                 request_serializer=trainshape_dot_v1_dot_launch__pb2.PlanLaunchRequest.SerializeToString,
                 response_deserializer=trainshape_dot_v1_dot_launch__pb2.PlanLaunchResponse.FromString,
                 _registered_method=True)
+        self.PlanJob = channel.unary_unary(
+                '/trainshape.v1.PlanningService/PlanJob',
+                request_serializer=trainshape_dot_v1_dot_jobs__pb2.PlanJobRequest.SerializeToString,
+                response_deserializer=trainshape_dot_v1_dot_jobs__pb2.PlanJobResponse.FromString,
+                _registered_method=True)
         self.PlanUnshard = channel.unary_unary(
                 '/trainshape.v1.PlanningService/PlanUnshard',
                 request_serializer=trainshape_dot_v1_dot_unshard__pb2.PlanUnshardRequest.SerializeToString,
@@ -104,6 +110,13 @@ class PlanningServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PlanJob(self, request, context):
+        """Selects a shape, and writes a file that runs it on Slurm or Kubernetes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PlanUnshard(self, request, context):
         """Returns the steps that rebuild a tensor from its shards.
         """
@@ -140,6 +153,11 @@ def add_PlanningServiceServicer_to_server(servicer, server):
                     servicer.PlanLaunch,
                     request_deserializer=trainshape_dot_v1_dot_launch__pb2.PlanLaunchRequest.FromString,
                     response_serializer=trainshape_dot_v1_dot_launch__pb2.PlanLaunchResponse.SerializeToString,
+            ),
+            'PlanJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.PlanJob,
+                    request_deserializer=trainshape_dot_v1_dot_jobs__pb2.PlanJobRequest.FromString,
+                    response_serializer=trainshape_dot_v1_dot_jobs__pb2.PlanJobResponse.SerializeToString,
             ),
             'PlanUnshard': grpc.unary_unary_rpc_method_handler(
                     servicer.PlanUnshard,
@@ -261,6 +279,33 @@ class PlanningService(object):
             '/trainshape.v1.PlanningService/PlanLaunch',
             trainshape_dot_v1_dot_launch__pb2.PlanLaunchRequest.SerializeToString,
             trainshape_dot_v1_dot_launch__pb2.PlanLaunchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PlanJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trainshape.v1.PlanningService/PlanJob',
+            trainshape_dot_v1_dot_jobs__pb2.PlanJobRequest.SerializeToString,
+            trainshape_dot_v1_dot_jobs__pb2.PlanJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

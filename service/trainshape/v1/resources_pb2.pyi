@@ -648,12 +648,35 @@ class Accelerator(_message.Message):
     FP4: Accelerator.Precision.ValueType  # 4
     """4-bit floats: NVFP4 or MXFP4."""
 
+    @_typing.final
+    class NodeSelectorEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ACCELERATOR_TYPE_FIELD_NUMBER: _builtins.int
     VENDOR_FIELD_NUMBER: _builtins.int
     MEMORY_GB_FIELD_NUMBER: _builtins.int
     ALIASES_FIELD_NUMBER: _builtins.int
     PRECISIONS_FIELD_NUMBER: _builtins.int
     USABLE_MEMORY_MIB_FIELD_NUMBER: _builtins.int
+    SLURM_GRES_FIELD_NUMBER: _builtins.int
+    SLURM_CONSTRAINT_FIELD_NUMBER: _builtins.int
+    NODE_SELECTOR_FIELD_NUMBER: _builtins.int
     accelerator_type: _builtins.str
     """The canonical type, such as `NVIDIA_H100_80GB`. Required."""
     vendor: _builtins.str
@@ -662,6 +685,10 @@ class Accelerator(_message.Message):
     """Nominal memory, in GB."""
     usable_memory_mib: _builtins.int
     """The memory that a process can allocate, in MiB. If 0, the packaged accelerator's."""
+    slurm_gres: _builtins.str
+    """Its type in your Slurm cluster: the TYPE of `--gres=gpu:TYPE:8`."""
+    slurm_constraint: _builtins.str
+    """The `--constraint` that chooses its nodes in your Slurm cluster."""
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other spellings. Case is ignored, and space, `-` and `_` are alike."""
@@ -669,6 +696,10 @@ class Accelerator(_message.Message):
     @_builtins.property
     def precisions(self) -> _containers.RepeatedScalarFieldContainer[Global___Accelerator.Precision.ValueType]:
         """What it computes in. If empty, those of the packaged accelerator of this name."""
+
+    @_builtins.property
+    def node_selector(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The labels that choose its nodes in your Kubernetes cluster."""
 
     def __init__(
         self,
@@ -679,10 +710,13 @@ class Accelerator(_message.Message):
         aliases: _abc.Iterable[_builtins.str] | None = ...,
         precisions: _abc.Iterable[Global___Accelerator.Precision.ValueType] | None = ...,
         usable_memory_mib: _builtins.int = ...,
+        slurm_gres: _builtins.str = ...,
+        slurm_constraint: _builtins.str = ...,
+        node_selector: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_type", b"accelerator_type", "aliases", b"aliases", "memory_gb", b"memory_gb", "precisions", b"precisions", "usable_memory_mib", b"usable_memory_mib", "vendor", b"vendor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_type", b"accelerator_type", "aliases", b"aliases", "memory_gb", b"memory_gb", "node_selector", b"node_selector", "precisions", b"precisions", "slurm_constraint", b"slurm_constraint", "slurm_gres", b"slurm_gres", "usable_memory_mib", b"usable_memory_mib", "vendor", b"vendor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -718,6 +752,7 @@ class Model(_message.Message):
     Q_LORA_RANK_FIELD_NUMBER: _builtins.int
     QK_ROPE_HEAD_DIM_FIELD_NUMBER: _builtins.int
     V_HEAD_DIM_FIELD_NUMBER: _builtins.int
+    ACCOUNT_FIELD_NUMBER: _builtins.int
     base_model: _builtins.str
     """Its name, compared exactly. Required in a catalog."""
     model_type: _builtins.str
@@ -762,6 +797,8 @@ class Model(_message.Message):
     """With MLA, the part of `head_dim` that carries positions."""
     v_head_dim: _builtins.int
     """The width of a value's head, if it is not `head_dim`."""
+    account: _builtins.str
+    """Its owner, if it has one. For a caller confined to another account, it is unregistered."""
     def __init__(
         self,
         *,
@@ -787,10 +824,11 @@ class Model(_message.Message):
         q_lora_rank: _builtins.int = ...,
         qk_rope_head_dim: _builtins.int = ...,
         v_head_dim: _builtins.int = ...,
+        account: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_tie_word_embeddings", b"_tie_word_embeddings", "tie_word_embeddings", b"tie_word_embeddings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tie_word_embeddings", b"_tie_word_embeddings", "base_model", b"base_model", "derived_from", b"derived_from", "head_dim", b"head_dim", "hidden_size", b"hidden_size", "intermediate_size", b"intermediate_size", "kv_lora_rank", b"kv_lora_rank", "max_position_embeddings", b"max_position_embeddings", "model_type", b"model_type", "moe_intermediate_size", b"moe_intermediate_size", "num_attention_heads", b"num_attention_heads", "num_dense_layers", b"num_dense_layers", "num_experts", b"num_experts", "num_experts_per_token", b"num_experts_per_token", "num_hidden_layers", b"num_hidden_layers", "num_key_value_heads", b"num_key_value_heads", "parameter_count", b"parameter_count", "q_lora_rank", b"q_lora_rank", "qk_rope_head_dim", b"qk_rope_head_dim", "shared_expert_intermediate_size", b"shared_expert_intermediate_size", "tie_word_embeddings", b"tie_word_embeddings", "v_head_dim", b"v_head_dim", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tie_word_embeddings", b"_tie_word_embeddings", "account", b"account", "base_model", b"base_model", "derived_from", b"derived_from", "head_dim", b"head_dim", "hidden_size", b"hidden_size", "intermediate_size", b"intermediate_size", "kv_lora_rank", b"kv_lora_rank", "max_position_embeddings", b"max_position_embeddings", "model_type", b"model_type", "moe_intermediate_size", b"moe_intermediate_size", "num_attention_heads", b"num_attention_heads", "num_dense_layers", b"num_dense_layers", "num_experts", b"num_experts", "num_experts_per_token", b"num_experts_per_token", "num_hidden_layers", b"num_hidden_layers", "num_key_value_heads", b"num_key_value_heads", "parameter_count", b"parameter_count", "q_lora_rank", b"q_lora_rank", "qk_rope_head_dim", b"qk_rope_head_dim", "shared_expert_intermediate_size", b"shared_expert_intermediate_size", "tie_word_embeddings", b"tie_word_embeddings", "v_head_dim", b"v_head_dim", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__tie_word_embeddings: _TypeAlias = _typing.Literal["tie_word_embeddings"]  # noqa: Y015
     _WhichOneofArgType__tie_word_embeddings: _TypeAlias = _typing.Literal["_tie_word_embeddings", b"_tie_word_embeddings"]  # noqa: Y015

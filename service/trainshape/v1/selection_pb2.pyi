@@ -24,6 +24,42 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class Capacity(_message.Message):
+    """A pool of nodes that a job may run on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACCELERATOR_TYPE_FIELD_NUMBER: _builtins.int
+    FREE_NODES_FIELD_NUMBER: _builtins.int
+    ACCELERATORS_PER_NODE_FIELD_NUMBER: _builtins.int
+    PRICE_PER_ACCELERATOR_HOUR_FIELD_NUMBER: _builtins.int
+    accelerator_type: _builtins.str
+    """Its accelerator, in any known spelling. Required."""
+    free_nodes: _builtins.int
+    """Its free nodes. Unset means any number, and 0 means none."""
+    accelerators_per_node: _builtins.int
+    """The accelerators of each node; 0 means any number."""
+    price_per_accelerator_hour: _builtins.float
+    """In any currency that all pools share; 0 if unknown."""
+    def __init__(
+        self,
+        *,
+        accelerator_type: _builtins.str = ...,
+        free_nodes: _builtins.int | None = ...,
+        accelerators_per_node: _builtins.int = ...,
+        price_per_accelerator_hour: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_free_nodes", b"_free_nodes", "free_nodes", b"free_nodes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_free_nodes", b"_free_nodes", "accelerator_type", b"accelerator_type", "accelerators_per_node", b"accelerators_per_node", "free_nodes", b"free_nodes", "price_per_accelerator_hour", b"price_per_accelerator_hour"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__free_nodes: _TypeAlias = _typing.Literal["free_nodes"]  # noqa: Y015
+    _WhichOneofArgType__free_nodes: _TypeAlias = _typing.Literal["_free_nodes", b"_free_nodes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__free_nodes) -> _WhichOneofReturnType__free_nodes | None: ...
+
+Global___Capacity: _TypeAlias = Capacity  # noqa: Y015
+
+@_typing.final
 class SelectShapeRequest(_message.Message):
     """A job. Zero or empty means "no constraint"; a negative number is refused."""
 
@@ -66,6 +102,10 @@ class SelectShapeRequest(_message.Message):
         """Smallest context length, then the version created at the highest revision."""
         HIGHEST_THROUGHPUT: SelectShapeRequest._Ranking.ValueType  # 3
         """Highest throughput an accelerator (unknown last), then as the default."""
+        CHEAPEST: SelectShapeRequest._Ranking.ValueType  # 4
+        """Lowest price of a token where the throughput is known, then the rest by the lowest price of
+        an hour. It needs a price on every pool of `capacity`.
+        """
 
     class Ranking(_Ranking, metaclass=_RankingEnumTypeWrapper):
         """The order of shapes that tie on match, accelerator preference and precision."""
@@ -78,6 +118,10 @@ class SelectShapeRequest(_message.Message):
     """Smallest context length, then the version created at the highest revision."""
     HIGHEST_THROUGHPUT: SelectShapeRequest.Ranking.ValueType  # 3
     """Highest throughput an accelerator (unknown last), then as the default."""
+    CHEAPEST: SelectShapeRequest.Ranking.ValueType  # 4
+    """Lowest price of a token where the throughput is known, then the rest by the lowest price of
+    an hour. It needs a price on every pool of `capacity`.
+    """
 
     BASE_MODEL_FIELD_NUMBER: _builtins.int
     TRAINER_ROLE_FIELD_NUMBER: _builtins.int
@@ -102,6 +146,7 @@ class SelectShapeRequest(_message.Message):
     MAX_STALENESS_FIELD_NUMBER: _builtins.int
     FRAMEWORK_FIELD_NUMBER: _builtins.int
     ALLOW_LORA_REFERENCE_FIELD_NUMBER: _builtins.int
+    CAPACITY_FIELD_NUMBER: _builtins.int
     base_model: _builtins.str
     """The model to train, compared exactly. Required."""
     trainer_role: Global___SelectShapeRequest.TrainerRole.ValueType
@@ -160,6 +205,12 @@ class SelectShapeRequest(_message.Message):
     def max_staleness(self) -> _duration_pb2.Duration:
         """Accept a catalog that the replica confirmed within this time, even if the database is down."""
 
+    @_builtins.property
+    def capacity(self) -> _containers.RepeatedCompositeFieldContainer[Global___Capacity]:
+        """The shape must fit one of these pools; at most 100. Their order doesn't matter. If the job has
+        shapes and none fits, the answer is FAILED_PRECONDITION, `NO_CAPACITY`.
+        """
+
     def __init__(
         self,
         *,
@@ -186,10 +237,11 @@ class SelectShapeRequest(_message.Message):
         max_staleness: _duration_pb2.Duration | None = ...,
         framework: _builtins.str = ...,
         allow_lora_reference: _builtins.bool = ...,
+        capacity: _abc.Iterable[Global___Capacity] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["max_staleness", b"max_staleness", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_type", b"accelerator_type", "account", b"account", "allow_compatible", b"allow_compatible", "allow_lora_reference", b"allow_lora_reference", "alternative_accelerator_types", b"alternative_accelerator_types", "base_model", b"base_model", "base_model_weight_precision", b"base_model_weight_precision", "deployment_shape", b"deployment_shape", "excluded_accelerator_types", b"excluded_accelerator_types", "framework", b"framework", "lora_rank", b"lora_rank", "max_accelerator_count", b"max_accelerator_count", "max_alternatives", b"max_alternatives", "max_node_count", b"max_node_count", "max_seq_len", b"max_seq_len", "max_staleness", b"max_staleness", "model", b"model", "public_only", b"public_only", "ranking", b"ranking", "run_evidence_only", b"run_evidence_only", "shape_account", b"shape_account", "trainer_role", b"trainer_role", "training_shape", b"training_shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_type", b"accelerator_type", "account", b"account", "allow_compatible", b"allow_compatible", "allow_lora_reference", b"allow_lora_reference", "alternative_accelerator_types", b"alternative_accelerator_types", "base_model", b"base_model", "base_model_weight_precision", b"base_model_weight_precision", "capacity", b"capacity", "deployment_shape", b"deployment_shape", "excluded_accelerator_types", b"excluded_accelerator_types", "framework", b"framework", "lora_rank", b"lora_rank", "max_accelerator_count", b"max_accelerator_count", "max_alternatives", b"max_alternatives", "max_node_count", b"max_node_count", "max_seq_len", b"max_seq_len", "max_staleness", b"max_staleness", "model", b"model", "public_only", b"public_only", "ranking", b"ranking", "run_evidence_only", b"run_evidence_only", "shape_account", b"shape_account", "trainer_role", b"trainer_role", "training_shape", b"training_shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19trainshape/v1/slots.proto\x12\rtrainshape.v1\"\x85\x02\n\x13ResolveSlotsRequest\x12\x10\n\x08hostfile\x18\x01 \x01(\t\x12\x35\n\x04pool\x18\x02 \x03(\x0b\x32\'.trainshape.v1.ResolveSlotsRequest.Host\x12\x0f\n\x07include\x18\x03 \x01(\t\x12\x0f\n\x07\x65xclude\x18\x04 \x01(\t\x12\x1c\n\x0fvisible_devices\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x11\n\tnum_nodes\x18\x06 \x01(\x05\x12\x10\n\x08num_gpus\x18\x07 \x01(\x05\x1a,\n\x04Host\x12\x10\n\x08hostname\x18\x01 \x01(\t\x12\x12\n\nslot_count\x18\x02 \x01(\x05\x42\x12\n\x10_visible_devices\"\xa0\x01\n\x14ResolveSlotsResponse\x12\x37\n\x05hosts\x18\x01 \x03(\x0b\x32(.trainshape.v1.ResolveSlotsResponse.Host\x12\x12\n\nworld_size\x18\x02 \x01(\x05\x12\x12\n\nworld_info\x18\x03 \x01(\t\x1a\'\n\x04Host\x12\x10\n\x08hostname\x18\x01 \x01(\t\x12\r\n\x05slots\x18\x02 \x03(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19trainshape/v1/slots.proto\x12\rtrainshape.v1\"\x9c\x02\n\x13ResolveSlotsRequest\x12\x10\n\x08hostfile\x18\x01 \x01(\t\x12\x35\n\x04pool\x18\x02 \x03(\x0b\x32\'.trainshape.v1.ResolveSlotsRequest.Host\x12\x0f\n\x07include\x18\x03 \x01(\t\x12\x0f\n\x07\x65xclude\x18\x04 \x01(\t\x12\x1c\n\x0fvisible_devices\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x11\n\tnum_nodes\x18\x06 \x01(\x05\x12\x10\n\x08num_gpus\x18\x07 \x01(\x05\x12\x15\n\rdefault_slots\x18\x08 \x01(\x05\x1a,\n\x04Host\x12\x10\n\x08hostname\x18\x01 \x01(\t\x12\x12\n\nslot_count\x18\x02 \x01(\x05\x42\x12\n\x10_visible_devices\"\xa0\x01\n\x14ResolveSlotsResponse\x12\x37\n\x05hosts\x18\x01 \x03(\x0b\x32(.trainshape.v1.ResolveSlotsResponse.Host\x12\x12\n\nworld_size\x18\x02 \x01(\x05\x12\x12\n\nworld_info\x18\x03 \x01(\t\x1a\'\n\x04Host\x12\x10\n\x08hostname\x18\x01 \x01(\t\x12\r\n\x05slots\x18\x02 \x03(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,11 +32,11 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'trainshape.v1.slots_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RESOLVESLOTSREQUEST']._serialized_start=45
-  _globals['_RESOLVESLOTSREQUEST']._serialized_end=306
-  _globals['_RESOLVESLOTSREQUEST_HOST']._serialized_start=242
-  _globals['_RESOLVESLOTSREQUEST_HOST']._serialized_end=286
-  _globals['_RESOLVESLOTSRESPONSE']._serialized_start=309
-  _globals['_RESOLVESLOTSRESPONSE']._serialized_end=469
-  _globals['_RESOLVESLOTSRESPONSE_HOST']._serialized_start=430
-  _globals['_RESOLVESLOTSRESPONSE_HOST']._serialized_end=469
+  _globals['_RESOLVESLOTSREQUEST']._serialized_end=329
+  _globals['_RESOLVESLOTSREQUEST_HOST']._serialized_start=265
+  _globals['_RESOLVESLOTSREQUEST_HOST']._serialized_end=309
+  _globals['_RESOLVESLOTSRESPONSE']._serialized_start=332
+  _globals['_RESOLVESLOTSRESPONSE']._serialized_end=492
+  _globals['_RESOLVESLOTSRESPONSE_HOST']._serialized_start=453
+  _globals['_RESOLVESLOTSRESPONSE_HOST']._serialized_end=492
 # @@protoc_insertion_point(module_scope)

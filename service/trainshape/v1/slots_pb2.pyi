@@ -57,6 +57,7 @@ class ResolveSlotsRequest(_message.Message):
     VISIBLE_DEVICES_FIELD_NUMBER: _builtins.int
     NUM_NODES_FIELD_NUMBER: _builtins.int
     NUM_GPUS_FIELD_NUMBER: _builtins.int
+    DEFAULT_SLOTS_FIELD_NUMBER: _builtins.int
     hostfile: _builtins.str
     """The text of a hostfile: lines such as `gpu[01-04] slots=8` or `gpu05:8`."""
     include: _builtins.str
@@ -69,6 +70,8 @@ class ResolveSlotsRequest(_message.Message):
     """Keep this many of the hosts that the filter leaves, from the first. 0 keeps all."""
     num_gpus: _builtins.int
     """Keep this many of each kept host's slots, from the first. 0 keeps all."""
+    default_slots: _builtins.int
+    """The slots of a hostfile's host that states none. With 0, such a line is refused."""
     @_builtins.property
     def pool(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResolveSlotsRequest.Host]:
         """The pool as a list; at most 65,536 hosts and 1,048,576 slots."""
@@ -83,10 +86,11 @@ class ResolveSlotsRequest(_message.Message):
         visible_devices: _builtins.str | None = ...,
         num_nodes: _builtins.int = ...,
         num_gpus: _builtins.int = ...,
+        default_slots: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_visible_devices", b"_visible_devices", "visible_devices", b"visible_devices"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_visible_devices", b"_visible_devices", "exclude", b"exclude", "hostfile", b"hostfile", "include", b"include", "num_gpus", b"num_gpus", "num_nodes", b"num_nodes", "pool", b"pool", "visible_devices", b"visible_devices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_visible_devices", b"_visible_devices", "default_slots", b"default_slots", "exclude", b"exclude", "hostfile", b"hostfile", "include", b"include", "num_gpus", b"num_gpus", "num_nodes", b"num_nodes", "pool", b"pool", "visible_devices", b"visible_devices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__visible_devices: _TypeAlias = _typing.Literal["visible_devices"]  # noqa: Y015
     _WhichOneofArgType__visible_devices: _TypeAlias = _typing.Literal["_visible_devices", b"_visible_devices"]  # noqa: Y015

@@ -3,7 +3,12 @@
 from trainshape.domain.errors import InvalidArgument, Reason, limit_exceeded, refuse
 from trainshape.domain.jobs import SelectionRequest
 from trainshape.launch import Launcher, LaunchPlan, Script
-from trainshape.v1.messages import PlanLaunchRequest, PlanLaunchResponse, SelectShapeResponse
+from trainshape.v1.messages import (
+    PlanJobRequest,
+    PlanLaunchRequest,
+    PlanLaunchResponse,
+    SelectShapeResponse,
+)
 from trainshape.wire.limits import MAX_CHARACTERS, MAX_MESSAGE_BYTES, limit_violations
 from trainshape.wire.selection import read_selection
 
@@ -11,8 +16,8 @@ _MAX_ARGUMENTS = 10_000
 _LAUNCHERS = {PlanLaunchRequest.Launcher.Value(each): each for each in Launcher}
 
 
-def read_launch(request: PlanLaunchRequest) -> tuple[Script, SelectionRequest]:
-    launcher = _LAUNCHERS.get(request.launcher or request.TORCHRUN)
+def read_launch(request: PlanLaunchRequest | PlanJobRequest) -> tuple[Script, SelectionRequest]:
+    launcher = _LAUNCHERS.get(request.launcher or PlanLaunchRequest.TORCHRUN)
     if launcher is None:
         message = f"launcher must be {' or '.join(Launcher)}, not {request.launcher}"
         raise InvalidArgument(Reason.INVALID_LAUNCH, message)
@@ -23,7 +28,14 @@ def read_launch(request: PlanLaunchRequest) -> tuple[Script, SelectionRequest]:
         if len(argument) > MAX_CHARACTERS:
             problem = f"has {len(argument):,} characters; the limit is {MAX_CHARACTERS:,}"
             raise limit_exceeded(f"command[{index}] {problem}")
-    script = Script(tuple(request.command), launcher, request.master_port)
+    script = Script(
+        tuple(request.command),
+        launcher,
+        request.master_port,
+        getattr(request, "master_addr", ""),
+        request.fill,
+        request.trainer_args,
+    )
     refuse(limit_violations(request.job, "job."))
     return script, read_selection(request.job)
 

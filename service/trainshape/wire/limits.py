@@ -18,10 +18,13 @@ MAX_CHARACTERS = 1024
 _MAX_KEY_BYTES = 2048
 _KEYS = frozenset({"base_model", "derived_from", "model_type", "accelerator_type"})
 # These have parsers with limits of their own.
-_PARSED = frozenset({"filter", "page_token"})
+_PARSED = frozenset({"filter", "page_token", "pod_template"})
 
 _MAX_ITEMS = {
     "requests": 100,
+    "capacity": 100,
+    "env": 1000,
+    "sbatch_options": 1000,
     "alternative_accelerator_types": 100,
     "excluded_accelerator_types": 100,
     "aliases": 1000,

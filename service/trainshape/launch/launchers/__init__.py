@@ -14,6 +14,9 @@ class LauncherModule(Protocol):
     def argv(self, rendezvous: Rendezvous, node_rank: str) -> list[str]:
         """What comes before the script. The rank is text, so it can be a scheduler's variable."""
 
+    def environment(self, rendezvous: Rendezvous, node_rank: str) -> dict[str, str]:
+        """The variables that it needs."""
+
     def escape(self, command: Sequence[str]) -> list[str]:
         """The script and its arguments, written so that the launcher passes them on unchanged."""
 

@@ -11,6 +11,10 @@ ADVICE_WHEN_TOO_LARGE = "DeepSpeed's lists every host on every node, so use TORC
 escape = list
 
 
+def environment(rendezvous: Rendezvous, node_rank: str) -> dict[str, str]:
+    return {}
+
+
 def argv(rendezvous: Rendezvous, node_rank: str) -> list[str]:
     world_info = f"--world_info={rendezvous.world_info}"
     if len(world_info) > _MAX_ARGUMENT:

@@ -11,6 +11,10 @@ _MACRO = re.compile(r"\$(\$|local_rank\b|\{local_rank\})", re.ASCII)
 ADVICE_WHEN_TOO_LARGE = "shorten the command"
 
 
+def environment(rendezvous: Rendezvous, node_rank: str) -> dict[str, str]:
+    return {}
+
+
 def argv(rendezvous: Rendezvous, node_rank: str) -> list[str]:
     return [
         "torchrun",

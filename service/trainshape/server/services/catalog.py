@@ -133,6 +133,14 @@ class CatalogService:
                 revision=revision, events=map(changes.write_event, events), event_count=count
             )
 
+    @rpc(Role.READER, Confinement.FILTERED)
+    async def report_run(self, request: pb.ReportRunRequest, call: Call) -> Message:
+        raise NotImplementedError
+
+    @rpc(Role.READER, Confinement.FILTERED)
+    async def list_runs(self, request: pb.ListRunsRequest, call: Call) -> Message:
+        raise NotImplementedError
+
     async def _read(self, read: Callable[[Reader], _Result], lane: Lane = Lane.QUERY) -> _Result:
         return await self._database.run(lane, lambda session: read(Reader(session)))
 

@@ -3,7 +3,7 @@
 import functools
 import re
 
-from trainshape.catalog.launch import select_for_launch
+from trainshape.catalog.launch import Launches
 from trainshape.catalog.queries import context_length_of
 from trainshape.catalog.selector import Selector
 from trainshape.catalog.views import Views
@@ -20,6 +20,7 @@ from trainshape.store.aio import AsyncDatabase, Lane
 from trainshape.store.reader import Reader
 from trainshape.v1 import messages as pb
 from trainshape.wire.checks import read_check, read_proposing, write_check
+from trainshape.wire.jobs import read_job
 from trainshape.wire.launch import read_launch
 
 # Up to each of these, planning takes a few milliseconds.
@@ -38,7 +39,7 @@ class PlanningService:
     def __init__(
         self, selector: Selector, views: Views, database: AsyncDatabase, pool: PlanPool
     ) -> None:
-        self._selector = selector
+        self._launches = Launches(selector, views)
         self._views = views
         self._database = database
         self._pool = pool
@@ -65,13 +66,24 @@ class PlanningService:
         script, selection = read_launch(request)
         large = is_large_pool(request.slots)
         resolve = functools.partial(self._pool.run, plans.slots_of, request.slots, large=large)
-        answer, slots = await select_for_launch(
-            self._selector, self._views, selection, resolve, call.request_id
-        )
+        answer, slots = await self._launches.for_hosts(selection, resolve, call.request_id)
         ranks = answer.choices[0].version.snapshot.total_accelerators
         large = large or ranks > _INLINE_RANKS or call.request_bytes > _INLINE_LAUNCH_BYTES
         return await self._pool.respond(
             plans.plan_launch, answer, slots, script, call.request_id, large=large
+        )
+
+    @rpc(Role.READER, "job.account", own_limits=True)
+    async def plan_job(self, request: pb.PlanJobRequest, call: Call) -> bytes:
+        script, selection, options = read_job(request)
+        trial_by = call.caller if request.trial else None
+        answer, accelerator = await self._launches.for_scheduler(
+            selection, call.request_id, trial_by
+        )
+        ranks = answer.choices[0].version.snapshot.total_accelerators
+        large = ranks > _INLINE_RANKS or call.request_bytes > _INLINE_LAUNCH_BYTES
+        return await self._pool.respond(
+            plans.plan_job, answer, accelerator, script, options, call.request_id, large=large
         )
 
     @rpc(Role.READER, Confinement.NOT_NEEDED, own_limits=True)

@@ -2,15 +2,17 @@
 
 import numpy as np
 
-from trainshape import launch, slots, unshard
+from trainshape import jobfiles, launch, slots, unshard
 from trainshape.batching.lengths import checked_lengths
 from trainshape.batching.options import budget_from
 from trainshape.batching.planner import plan_checked
+from trainshape.domain.accelerators import Accelerator
 from trainshape.proposals import Need, propose
 from trainshape.selection.ranking import Answer
 from trainshape.v1 import messages as pb
 from trainshape.wire.batching import check_batches_can_fit, read_options, write_batches
 from trainshape.wire.checks import write_proposals
+from trainshape.wire.jobs import write_job_plan
 from trainshape.wire.launch import write_launch
 from trainshape.wire.selection import write_answer
 from trainshape.wire.slots import read_slots, write_slots
@@ -31,6 +33,18 @@ def plan_launch(
     version = answer.choices[0].version
     plan = launch.plan_launch(version.name, version.snapshot, hosts, script)
     return write_launch(write_answer(answer, len(answer.choices) - 1, request_id), plan)
+
+
+def plan_job(
+    answer: Answer,
+    accelerator: Accelerator,
+    script: launch.Script,
+    options: jobfiles.JobOptions,
+    request_id: str,
+) -> pb.PlanJobResponse:
+    version = answer.choices[0].version
+    plan = jobfiles.plan_job(version.name, version.snapshot, accelerator, script, options)
+    return write_job_plan(write_answer(answer, len(answer.choices) - 1, request_id), plan)
 
 
 def plan_unshard(request: pb.PlanUnshardRequest) -> pb.PlanUnshardResponse:

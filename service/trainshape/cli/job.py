@@ -1,0 +1,107 @@
+"""`job`: a file for a scheduler."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from trainshape.cli.options import Connection, JobOptions, JsonFlag, flag
+from trainshape.display.output import print_json
+from trainshape.domain.errors import invalid_file, plain, quote
+from trainshape.files.text import Unreadable, read_text
+from trainshape.v1.enums import Launcher
+from trainshape.v1.messages import PlanJobRequest
+
+_MAX_POD_CHARACTERS = 2**20
+_PANEL = "The job file"
+_option = functools.partial(typer.Option, rich_help_panel=_PANEL, show_default=False)
+_flag = functools.partial(flag, **_option.keywords)
+
+Command = Annotated[
+    list[str],
+    typer.Argument(metavar="COMMAND", help="After --, a script or -m MODULE, and its arguments."),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class SchedulerOptions:
+    launcher: Annotated[
+        Launcher, _option(case_sensitive=False, help="What starts each node's processes.")
+    ] = Launcher.TORCHRUN
+    master_port: Annotated[
+        int,
+        _option(
+            "--master-port", "--master_port", min=0, max=65_535, help="Else the job chooses one."
+        ),
+    ] = 0
+    fill: Annotated[bool, _flag("Replace {tp}, {context_length} and the like.")] = False
+    trainer_args: Annotated[bool, _flag("Append the recipe as its framework's flags.")] = False
+    name: Annotated[str, _option(help="The job's name.")] = ""
+    queue: Annotated[str, _option(help="Slurm's partition, or Kueue's queue.")] = ""
+    env: Annotated[
+        list[str] | None, _option(metavar="NAME=VALUE", help="One more variable. Repeat it.")
+    ] = None
+    sbatch_option: Annotated[
+        list[str] | None, _option(metavar="OPTION", help="Such as --time=02:00:00. Repeat it.")
+    ] = None
+
+    def fields(self) -> dict[str, Any]:
+        """Those of a `PlanJobRequest`."""
+        if bad := [each for each in self.env or () if "=" not in each]:
+            raise typer.BadParameter(f"{quote(bad[0])} is not NAME=VALUE", param_hint="--env")
+        fields = dataclasses.asdict(self)
+        fields["sbatch_options"] = fields.pop("sbatch_option")
+        return fields | {"env": dict(each.split("=", 1) for each in self.env or ())}
+
+
+def job(
+    wanted: JobOptions,
+    command: Command,
+    form: Annotated[
+        Literal["sbatch", "kubernetes-job", "trainjob"],
+        typer.Option("--format", case_sensitive=False, help="The kind of file."),
+    ],
+    scheduler: SchedulerOptions,
+    connection: Connection,
+    image: Annotated[str, typer.Option(help="In place of the shape's trainer image.")] = "",
+    pod_template: Annotated[
+        Path | None, typer.Option(help="Your own pod, with its volumes and secrets, as YAML.")
+    ] = None,
+    trial: Annotated[bool, flag("Allow --training-shape to name a draft.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Select a shape, and print a file that runs it on Slurm or Kubernetes. It submits nothing.
+
+    Example: trainshape job Qwen/Qwen3-8B --accelerator H100 --format sbatch -- train.py
+    """
+    request = PlanJobRequest(
+        job=wanted.request(),
+        command=command,
+        format=PlanJobRequest.Format.Value(form.upper().replace("-", "_")),
+        image=image,
+        pod_template=_read_pod(pod_template) if pod_template else "",
+        trial=trial,
+        **scheduler.fields(),
+    )
+    with connection.client() as client:
+        plan = client.plan_job(request)
+    if as_json:
+        print_json(plan)
+        return
+    print_plan_warnings(plan.warnings)
+    typer.echo(plan.text.encode(), nl=False)
+
+
+def print_plan_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        typer.echo(f"warning: {plain(warning)}", err=True)
+
+
+def _read_pod(path: Path) -> str:
+    try:
+        return read_text(path, _MAX_POD_CHARACTERS)
+    except Unreadable as error:
+        raise invalid_file(path, error.description) from None

@@ -1,0 +1,7 @@
+"""From a shape and a command to a file for a scheduler. It needs no hostnames."""
+
+from trainshape.jobfiles.plan import JobPlan, plan_job
+from trainshape.jobfiles.spec import JobOptions
+from trainshape.v1.enums import JobFormat
+
+__all__ = ["JobFormat", "JobOptions", "JobPlan", "plan_job"]

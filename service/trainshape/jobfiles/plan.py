@@ -1,0 +1,87 @@
+"""What all formats share. Each has a module of its own, named after its member of `JobFormat`."""
+
+import importlib
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from trainshape.domain.accelerators import Accelerator
+from trainshape.domain.errors import InvalidArgument, Reason, quote
+from trainshape.domain.records import Message
+from trainshape.domain.snapshots import Snapshot
+from trainshape.jobfiles.spec import JobFile, JobOptions, JobSpec
+from trainshape.launch import Axis, Script
+from trainshape.launch.fit import check_vendor
+from trainshape.launch.workload import workload_of
+
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+# The launcher sets these for each rank, and the scheduler sets the masks.
+_RESERVED = re.compile(
+    r"MASTER_(ADDR|PORT)|NNODES|NPROC_PER_NODE|(NODE_|LOCAL_)?RANK|(LOCAL_)?WORLD_SIZE"
+    r"|(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES"
+)
+
+
+class FormatModule(Protocol):
+    PINNED_BY: tuple[str, ...]
+    """The fields of `Accelerator` with which it chooses the nodes."""
+    OPTIONS: tuple[str, ...]
+    """Those of `image`, `sbatch_options` and `pod_template` that it takes."""
+
+    def render(self, spec: JobSpec) -> JobFile: ...
+
+
+class JobPlan(NamedTuple):
+    """A file to submit unedited, and the mesh of the ranks that it starts."""
+
+    text: str
+    axes: Mapping[str, Axis]
+    warnings: Sequence[str]
+
+
+def plan_job(
+    version_name: str,
+    snapshot: Snapshot | Message,
+    accelerator: Accelerator | Message,
+    script: Script,
+    options: JobOptions,
+) -> JobPlan:
+    """Write the job. `accelerator` is the catalog's entry for the snapshot's."""
+    snapshot, accelerator = Snapshot.of(snapshot), Accelerator.of(accelerator)
+    check_vendor(accelerator)
+    check_options(options)
+    workload = workload_of(version_name, snapshot, script)
+    if clash := sorted(options.env.keys() & workload.env.keys()):
+        raise _invalid(f"env can't set {clash[0]}, which carries the shape")
+    module = _module(options)
+    text, warnings = module.render(JobSpec(version_name, snapshot, accelerator, workload, options))
+    warnings = [*workload.warnings, *warnings]
+    if not (options.queue or any(getattr(accelerator, field) for field in module.PINNED_BY)):
+        warnings.append(
+            f"ACCELERATOR_NOT_PINNED: the scheduler may run this on another accelerator than "
+            f"{accelerator.accelerator_type}; state its {' or '.join(module.PINNED_BY)} in the "
+            "catalog, or name a queue that has only that one"
+        )
+    return JobPlan(text, workload.axes, warnings)
+
+
+def check_options(options: JobOptions) -> None:
+    """Refuse what is wrong whatever the shape is."""
+    for name in ("image", "sbatch_options", "pod_template"):
+        if getattr(options, name) and name not in _module(options).OPTIONS:
+            raise _invalid(f"{name} has no meaning for {options.format}")
+    for name, value in options.env.items():
+        if not _VARIABLE.fullmatch(name):
+            raise _invalid(f"env: {quote(name)} is not the name of a variable")
+        if _RESERVED.fullmatch(name):
+            raise _invalid(f"env can't set {name}: the launcher or the scheduler does")
+        if "\0" in value:
+            raise _invalid(f"env[{name}] must not contain NUL")
+
+
+def _module(options: JobOptions) -> FormatModule:
+    return importlib.import_module(f"{__package__}.{options.format.lower()}")
+
+
+def _invalid(message: str) -> InvalidArgument:
+    return InvalidArgument(Reason.INVALID_LAUNCH, message)

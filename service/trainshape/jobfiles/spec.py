@@ -1,0 +1,38 @@
+"""What a format is given, and what it gives back."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from trainshape.domain.accelerators import Accelerator
+from trainshape.domain.records import TextMap
+from trainshape.domain.snapshots import Snapshot
+from trainshape.launch.workload import Workload
+from trainshape.v1.enums import JobFormat
+
+
+class JobOptions(NamedTuple):
+    """The fields of a `PlanJobRequest` that are for the scheduler, under the same names."""
+
+    format: JobFormat
+    name: str = ""
+    queue: str = ""
+    image: str = ""
+    env: Mapping[str, str] = TextMap()
+    sbatch_options: Sequence[str] = ()
+    pod_template: str = ""
+
+
+class JobSpec(NamedTuple):
+    version_name: str
+    snapshot: Snapshot
+    accelerator: Accelerator
+    """NVIDIA's or AMD's."""
+    workload: Workload
+    options: JobOptions
+    """Its variables have valid names, and none is one that the plan sets."""
+
+
+class JobFile(NamedTuple):
+    text: str
+    warnings: Sequence[str] = ()
+    """Each starts with its code."""
