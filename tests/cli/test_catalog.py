@@ -40,9 +40,21 @@ def test_every_job_option_reaches_the_request(cli, client):
     (asked,) = client.list_demand()
     unset = {field.name for field in asked.request.DESCRIPTOR.fields}
     unset -= {field.name for field, _ in asked.request.ListFields()}
-    assert unset == {"max_alternatives", "max_staleness"}
+    assert unset == {"max_alternatives", "max_staleness", "capacity"}
     assert asked.request.alternative_accelerator_types == ["NVIDIA_H200_141GB"]
     assert asked.request.model.num_attention_heads == 6
+
+
+def test_capacity_is_given_a_pool_at_a_time(cli, client):
+    apply(client, shape("h100"), shape("h200", accelerator_type="H200", node_count=2))
+    pools = ["--capacity", "H100,free=0,price=2", "--capacity", "h200, per-node=8, price=3.5"]
+    answer = cli("select", MODEL, *pools, "--ranking", "cheapest", "--json").json()
+    assert answer["version"]["name"] == version_name("h200")
+    assert "none fits what is free" in cli("select", MODEL, *pools[:2]).stderr
+    for setting in ("free=many", "free=99999999999", "nodes=2"):
+        ran = cli("select", MODEL, "--capacity", f"H100,{setting}")
+        assert ran.status == 2
+        assert setting in ran.stderr
 
 
 def test_a_dry_run_reads_like_a_plan_and_gates_on_what_would_break(cli, client, tmp_path):

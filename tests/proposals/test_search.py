@@ -6,8 +6,9 @@ import pytest
 
 from trainshape import data
 from trainshape.checks.review import check_shape
+from trainshape.domain.capacity import Capacity
 from trainshape.domain.catalogs import Reference
-from trainshape.domain.jobs import Job, TrainerRole, criteria_of
+from trainshape.domain.jobs import Job, Ranking, TrainerRole, criteria_of
 from trainshape.domain.models import Model
 from trainshape.domain.versions import State, Version
 from trainshape.proposals import needs_of, propose
@@ -45,6 +46,10 @@ def random_job(rng):
         "base_model_weight_precision": rng.choice(["bf16-mixed", "FP8", "QLORA_4BIT"]),
         "framework": rng.choice(["Megatron", "torchtitan", "nanotron", "verl", "deepspeed", "own"]),
         "deployment_shape": "d",
+        "capacity": tuple(
+            Capacity(rng.choice([H100, A100]), rng.choice([None, 0, 2, 9]), rng.choice([0, 4, 6]))
+            for _ in range(3)
+        ),
     }
     stated = dict(rng.sample(sorted(optional.items()), rng.randint(0, 5)))
     return Job(rng.choice(sorted(data.packaged_models())), **stated)
@@ -146,3 +151,15 @@ def test_no_proposal_comes_with_its_cause(model, job, obstacle):
     found, said = proposals(model, **job)
     assert found == []
     assert obstacle in said
+
+
+def test_proposals_are_for_the_pools_that_have_room_and_cheapest_heeds_their_prices():
+    def hardware(*pools, **job):
+        (found,), _ = proposals(MEDIUM, 1, "", capacity=pools, **job)
+        return found.snapshot.accelerator_type, found.snapshot.accelerator_count
+
+    assert hardware(Capacity(H100, 0), Capacity(A100, None, 2)) == (A100, 2)
+    for cheap, dear in ((H100, A100), (A100, H100)):
+        pools = Capacity(dear, None, 0, 9), Capacity(cheap, None, 0, 1)
+        assert hardware(*pools, ranking=Ranking.CHEAPEST)[0] == cheap
+    assert "pools is free" in proposals(MEDIUM, capacity=(Capacity(H100, 0),)).obstacle

@@ -72,6 +72,23 @@ def takes_lora(r):
     return r.allow_lora_reference and r.trainer_role == r.REFERENCE and not r.lora_rank
 
 
+def prices(request, snapshot):
+    """Those of the pools that have room for it."""
+    return [
+        pool.price_per_accelerator_hour
+        for pool in request.capacity
+        if pool.accelerator_type == snapshot.accelerator_type
+        and snapshot.node_count <= (pool.free_nodes if pool.HasField("free_nodes") else 99)
+        and snapshot.accelerator_count <= (pool.accelerators_per_node or 99)
+    ]
+
+
+def cost(request, version):
+    s, speed = version.snapshot, version.evidence.tokens_per_second_per_accelerator
+    price = min(prices(request, s))
+    return (0, price / speed) if speed else (1, price * s.node_count * s.accelerator_count)
+
+
 def is_candidate(r, version):
     s = version.snapshot
     _, owner, _, shape_id, _, _ = version.name.split("/")
@@ -103,6 +120,7 @@ def is_candidate(r, version):
             version.public or (owner == r.account and not r.public_only),
             owner == (r.shape_account or owner),
             pinned.get(r.training_shape, False),
+            not r.capacity or prices(r, s),
         ]
     )
 
@@ -122,6 +140,8 @@ def brute_force(request, versions, models):
         found.sort(key=lambda v: v.snapshot.node_count * v.snapshot.accelerator_count)
     if request.ranking == request.HIGHEST_THROUGHPUT:
         found.sort(key=lambda v: v.evidence.tokens_per_second_per_accelerator, reverse=True)
+    if request.ranking == request.CHEAPEST:
+        found.sort(key=lambda v: cost(request, v))
     found.sort(key=lambda v: v.snapshot.base_model_weight_precision in QUANTIZED)
     for name in reversed([request.accelerator_type, *request.alternative_accelerator_types]):
         found.sort(key=lambda v: v.snapshot.accelerator_type != name)

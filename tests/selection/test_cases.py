@@ -7,8 +7,9 @@ import yaml
 
 from tests.support.catalogs import MODEL, apply, refused, shape, version_name
 from tests.support.servers import LocalServer
-from trainshape.client import NoTrainingConfiguration
+from trainshape.client import FailedPrecondition, InvalidArgument, NoTrainingConfiguration
 
+KINDS = {"NO_CAPACITY": FailedPrecondition}
 TOPICS = {
     path.stem: yaml.safe_load(path.read_text())
     for path in sorted(Path(__file__).with_name("cases").glob("*.yaml"))
@@ -42,7 +43,7 @@ def test_case(clients, topic, name):
     case, client = TOPICS[topic]["cases"][name], clients[topic]
     request = {"base_model": MODEL, **case["request"]}
     if "error" in case:
-        with refused(case["error"]):
+        with refused(case["error"], kind=KINDS.get(case["error"], InvalidArgument)):
             client.select_shape(**request)
     elif case["expect"] == "miss":
         with pytest.raises(NoTrainingConfiguration):

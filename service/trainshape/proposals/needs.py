@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from trainshape.domain.accelerators import Accelerator, Precision
+from trainshape.domain.capacity import Capacity
 from trainshape.domain.catalogs import Reference
 from trainshape.domain.errors import InvalidArgument, Reason, quote
 from trainshape.domain.jobs import Job, canonical_job
@@ -28,6 +29,7 @@ class Need(NamedTuple):
     model: Model
     accelerator: Accelerator
     node_size: int
+    pool: Capacity
 
     @property
     def context(self) -> int:
@@ -36,7 +38,7 @@ class Need(NamedTuple):
 
     @property
     def max_nodes(self) -> int:
-        return min(self.job.max_node_count or _MAX_NODES, _MAX_NODES)
+        return min(filter(None, (self.job.max_node_count, self.pool.free_nodes, _MAX_NODES)))
 
     @property
     def precision(self) -> str:
@@ -55,14 +57,20 @@ def needs_of(job: Job, reference: Reference, node_sizes: Mapping[str, int]) -> l
         message = f"nothing is known about the model {quote(job.base_model)}; {advice}"
         raise InvalidArgument(Reason.UNKNOWN_MODEL, message, {"similar_model": near})
     known = reference.accelerators.by_type
+    names = job.accelerator_types or [pool.accelerator_type for pool in job.capacity] or _COMMON
     return [
-        Need(job, model, known[name], _node_size(job, node_sizes.get(name, _USUAL_NODE_SIZE)))
-        for name in dict.fromkeys(job.accelerator_types or _COMMON)
+        Need(job, model, known[name], _node_size(job, pool, node_sizes), pool)
+        for name in dict.fromkeys(names)
         if name in known and name not in job.excluded_accelerator_types
+        for pool in dict.fromkeys(job.capacity) or [Capacity(name)]
+        if pool.accelerator_type == name and pool.free_nodes != 0
     ]
 
 
-def _node_size(job: Job, usual: int) -> int:
+def _node_size(job: Job, pool: Capacity, node_sizes: Mapping[str, int]) -> int:
+    if size := pool.accelerators_per_node:
+        return min(size, job.max_accelerator_count or size)
+    usual = node_sizes.get(pool.accelerator_type, _USUAL_NODE_SIZE)
     if not job.max_accelerator_count:
         return usual
     # Cards that usually come in ones and twos also go into larger servers.

@@ -14,7 +14,7 @@ from trainshape.proposals.layouts import framework_named, frameworks_for, layout
 from trainshape.proposals.needs import Need
 from trainshape.proposals.rationale import host_bytes, rationale
 from trainshape.proposals.snapshots import snapshot_of
-from trainshape.v1.enums import Verdict
+from trainshape.v1.enums import Ranking, Verdict
 
 # Rented nodes have at least about this much of the host's memory for each large GPU.
 _HOST_BYTES_AN_ACCELERATOR = 128 * 10**9
@@ -37,16 +37,27 @@ class Proposals(NamedTuple):
 
 def propose(needs: Sequence[Need], count: int) -> Proposals:
     """The smallest shape on each accelerator, and after those, larger ones with more room."""
-    searches = [_proposals(need) for need in needs]
-    firsts = filter(None, (next(each, None) for each in searches))
-    named = bool(needs and needs[0].job.accelerator_types)
-    smallest = list(itertools.islice(firsts, count if named else max(count, _COMPARED_TYPES)))
-    if not smallest:
-        return Proposals([], _obstacle(needs[0]) if needs else "the job excludes its accelerators")
-    if not named:
-        smallest.sort(key=lambda proposal: proposal.snapshot.total_accelerators)
+    if not needs:
+        return Proposals([], "the job excludes its accelerators, or none of their pools is free")
+    job, searches = needs[0].job, [_proposals(need) for need in needs]
+    firsts = (
+        (first, need.pool.price_per_accelerator_hour if job.ranking is Ranking.CHEAPEST else 1)
+        for need, search in zip(needs, searches, strict=True)
+        if (first := next(search, None))
+    )
+    compared = count if job.accelerator_types else max(count, _COMPARED_TYPES)
+    priced = list(firsts if job.capacity else itertools.islice(firsts, compared))
+    if not priced:
+        return Proposals([], _obstacle(needs[0]))
+    if not job.accelerator_types:
+        priced.sort(key=lambda each: each[0].snapshot.total_accelerators * each[1])
     larger = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*searches)))
-    return Proposals(list(itertools.islice(itertools.chain(smallest, larger), count)))
+    found: dict[Snapshot, Proposal] = {}  # Two pools of one accelerator may give the same shape.
+    for proposal in itertools.chain((first for first, _ in priced), larger):
+        found.setdefault(proposal.snapshot, proposal)
+        if len(found) == count:
+            break
+    return Proposals(list(found.values()))
 
 
 def _proposals(need: Need) -> Iterator[Proposal]:
