@@ -9,17 +9,12 @@ from trainshape.domain.accelerators import Accelerator
 from trainshape.domain.errors import InvalidArgument, Reason, quote
 from trainshape.domain.records import Message
 from trainshape.domain.snapshots import Snapshot
-from trainshape.jobfiles.spec import JobFile, JobOptions, JobSpec
+from trainshape.jobfiles.spec import RESERVED_VARIABLE, JobFile, JobOptions, JobSpec
 from trainshape.launch import Axis, Script
 from trainshape.launch.fit import check_vendor
 from trainshape.launch.workload import workload_of
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-# The launcher sets these for each rank, and the scheduler sets the masks.
-_RESERVED = re.compile(
-    r"MASTER_(ADDR|PORT)|NNODES|NPROC_PER_NODE|(NODE_|LOCAL_)?RANK|(LOCAL_)?WORLD_SIZE"
-    r"|(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES"
-)
 
 
 class FormatModule(Protocol):
@@ -73,7 +68,7 @@ def check_options(options: JobOptions) -> None:
     for name, value in options.env.items():
         if not _VARIABLE.fullmatch(name):
             raise _invalid(f"env: {quote(name)} is not the name of a variable")
-        if _RESERVED.fullmatch(name):
+        if RESERVED_VARIABLE.fullmatch(name):
             raise _invalid(f"env can't set {name}: the launcher or the scheduler does")
         if "\0" in value:
             raise _invalid(f"env[{name}] must not contain NUL")

@@ -1,5 +1,6 @@
 """What a format is given, and what it gives back."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,12 @@ from trainshape.domain.records import TextMap
 from trainshape.domain.snapshots import Snapshot
 from trainshape.launch.workload import Workload
 from trainshape.v1.enums import JobFormat
+
+# The launcher sets these for each rank, and the scheduler sets the masks.
+RESERVED_VARIABLE = re.compile(
+    r"MASTER_(ADDR|PORT)|NNODES|NPROC_PER_NODE|(NODE_|LOCAL_)?RANK|(LOCAL_)?WORLD_SIZE"
+    r"|(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES"
+)
 
 
 class JobOptions(NamedTuple):

@@ -1,0 +1,1 @@
+"""What the Job and the TrainJob share: names, YAML, and the pod."""
