@@ -1,4 +1,4 @@
-"""`list`, `show`, `events` and `demand`: reading the catalog."""
+"""`list`, `show`, `runs`, `events` and `demand`: reading the catalog."""
 
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -12,8 +12,9 @@ from trainshape.cli.options import MAX_INT64, Connection, JsonFlag, flag, number
 from trainshape.cli.propose import drafts_of, proposals_for
 from trainshape.display import describe
 from trainshape.display.output import print_columns, print_json, progress
+from trainshape.display.runs import HEADERS, run_cells, summary
 from trainshape.domain import names
-from trainshape.domain.errors import plain
+from trainshape.domain.errors import TrainshapeError, plain
 from trainshape.v1 import messages as pb
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def show(
     with connection.client() as client:
         is_shape = name == names.shape_of(name)
         version = client.get_version(name=f"{name}/versions/latest" if is_shape else name)
+        ran = "" if as_json else _summary_of_runs(client, version.name)
     if as_json:
         print_json(version)
         return
@@ -64,11 +66,37 @@ def show(
             ("note", version.evidence.note),
             ("state", describe.standing(version)),
             ("revoked because", version.revoke_reason),
+            ("runs", ran),
             ("visible to", "every account" if version.public else names.account_of(version.name)),
             ("created", _time(version.create_time)),
             ("digest", version.digest),
         ],
     )
+
+
+def _summary_of_runs(client: "Client", version: str) -> str:
+    try:
+        page = next(client.pages(pb.ListRunsRequest(parent=version, page_size=_PAGE_SIZE)))
+    except TrainshapeError as error:
+        if error.reason != "UNIMPLEMENTED":  # A server of the first release has no runs.
+            raise
+        return ""
+    return summary(page.runs, is_partial=bool(page.next_page_token))
+
+
+def runs(
+    connection: Connection,
+    parent: Annotated[
+        str, typer.Argument(metavar="VERSION", help="A version, or a shape for all its versions.")
+    ],
+    limit: Limit = 50,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the runs that were reported, newest first.
+
+    Example: trainshape runs accounts/acme/trainingShapes/qwen3-8b/versions/2
+    """
+    _list(connection, pb.ListRunsRequest(parent=parent), limit, as_json, HEADERS, run_cells)
 
 
 def events(

@@ -18,7 +18,7 @@ _Client = TypeVar("_Client", bound=type)
 _QUICK_SECONDS = 10
 _SLOW_SECONDS = 600
 _QUICK_RPCS = {"SelectShape", "BatchSelectShapes", "GetVersion"}
-_QUICK_RPCS |= {"ListVersions", "ListAccelerators", "ListModels", "ListEvents"}
+_QUICK_RPCS |= {"ListVersions", "ListAccelerators", "ListModels", "ListEvents", "ListRuns"}
 
 
 class UnknownField(TypeError, ValueError):

@@ -59,7 +59,7 @@ async def serving(
         follower = Follower(views, database, log, metrics)
         selector = Selector(views, demand, log, metrics)
         servicers = {
-            CATALOG: CatalogService(database, follower, demand, clock, log),
+            CATALOG: CatalogService(database, follower, demand, clock, log, metrics),
             SELECTION: SelectionService(selector, database, demand, clock),
             PLANNING: PlanningService(selector, views, database, pool),
         }
@@ -109,7 +109,7 @@ def _add_service(
     handlers = {}
     for method in service.methods:
         serve, policy = declared(servicer, method)
-        limit = admission.limit_for(policy.role, is_stream=method.server_streaming)
+        limit = admission.limit_for(policy, is_stream=method.server_streaming)
         handlers[method.name] = pipeline.handler(method, serve, policy, limit)
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(service.full_name, handlers)]

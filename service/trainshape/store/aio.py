@@ -29,9 +29,10 @@ class Lane(Enum):
     REPORT = auto()
     WRITE = auto()
     DEMAND = auto()
+    RUNS = auto()
 
 
-_THREADS = dict.fromkeys(Lane, 2) | {Lane.WRITE: 1, Lane.DEMAND: 1}
+_THREADS = dict.fromkeys(Lane, 2) | {Lane.WRITE: 1, Lane.DEMAND: 1, Lane.RUNS: 1}
 # The last one reads the revision.
 MAX_CONNECTIONS = sum(_THREADS.values()) + MAX_CONCURRENT_FILTERS + 1
 

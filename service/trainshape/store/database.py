@@ -216,11 +216,16 @@ class Session:
             else:
                 self.execute(sa.text("BEGIN ISOLATION LEVEL READ COMMITTED"))
                 self.execute(_POSTGRES_WRITE_SETTINGS)
-                if lock is not None:
-                    self.execute(sa.text(f"SELECT pg_advisory_xact_lock({lock:d})"))
+            if lock is not None:
+                self.lock(lock)
             yield
         finally:
             self.connection.rollback()
+
+    def lock(self, key: int) -> None:
+        """Hold this lock until the transaction ends. On SQLite, it holds the only one already."""
+        if not self.is_sqlite:
+            self.execute(sa.text("SELECT pg_advisory_xact_lock(:key)"), {"key": key})
 
     def commit(self) -> None:
         self.raise_if_abandoned()

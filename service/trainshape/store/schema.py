@@ -41,7 +41,7 @@ def migrate(database: Database) -> tuple[str | None, str]:
 
 
 def copy_catalog(source: Database, target: Database) -> int:
-    """Copy everything, history and demand too, into an unused database. Returns the revision.
+    """Copy everything, with history, demand and runs, to an unused database. Returns its revision.
 
     The source is not changed. Writes to it wait meanwhile, so the copy shows one revision.
     """

@@ -134,3 +134,19 @@ demand = sa.Table(
     _partial("demand_by_type", "stated_model_type", where="stated_model_type <> ''"),
     sa.Index("demand_by_calls", "calls", "last_time", "id"),
 )
+
+runs = sa.Table(
+    "runs",
+    metadata,
+    *_columns(TEXT, "id", "shape", "version"),
+    *_columns(TEXT, "account"),  # the reporter's
+    *_columns(sa.BigInteger, "create_time"),
+    # The `max_seq_len` of a writer's newest success at that length, and otherwise 0.
+    *_columns(sa.Integer, "proven_length"),
+    *_columns(sa.Boolean, "changed_catalog"),
+    *_columns(_JSON, "record"),
+    sa.PrimaryKeyConstraint("id"),
+    sa.Index("runs_by_shape", "shape", "create_time", unique=True),
+    sa.Index("runs_by_version", "version", "create_time"),
+    sa.Index("runs_by_account", "version", "account", "proven_length", "create_time"),
+)

@@ -39,6 +39,9 @@ class Metrics:
             "Selections that demand does not count, because its buffer was full.",
             registry=registry,
         )
+        self.runs = Counter(
+            "trainshape_runs", "Runs that were stored, by outcome.", ["outcome"], registry=registry
+        )
         self.revision = Gauge(
             "trainshape_catalog_revision",
             "The newest revision that the server has seen.",

@@ -887,22 +887,28 @@ class ListEventsRequest(_message.Message):
     AFTER_REVISION_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    AFTER_REVISION_TIME_FIELD_NUMBER: _builtins.int
     after_revision: _builtins.int
     """List the events of later revisions; 0 for all."""
     page_size: _builtins.int
     """200 by default; at most 1,000."""
     page_token: _builtins.str
     """The `next_page_token` of the page before, for the same query."""
+    @_builtins.property
+    def after_revision_time(self) -> _timestamp_pb2.Timestamp:
+        """As in WatchCatalogRequest."""
+
     def __init__(
         self,
         *,
         after_revision: _builtins.int = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        after_revision_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["after_revision_time", b"after_revision_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_revision", b"after_revision", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_revision", b"after_revision", "after_revision_time", b"after_revision_time", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -943,16 +949,24 @@ class WatchCatalogRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     AFTER_REVISION_FIELD_NUMBER: _builtins.int
+    AFTER_REVISION_TIME_FIELD_NUMBER: _builtins.int
     after_revision: _builtins.int
     """The last revision that the caller has seen; 0 replays the catalog from its start."""
+    @_builtins.property
+    def after_revision_time(self) -> _timestamp_pb2.Timestamp:
+        """The `time` of that revision's events. With it, any server can tell whether a failover or a
+        restore has lost the revision, and refuses with UNKNOWN_REVISION if so.
+        """
+
     def __init__(
         self,
         *,
         after_revision: _builtins.int = ...,
+        after_revision_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["after_revision_time", b"after_revision_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_revision", b"after_revision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_revision", b"after_revision", "after_revision_time", b"after_revision_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1000,7 +1014,7 @@ class ReportRunRequest(_message.Message):
     UPDATE_CATALOG_FIELD_NUMBER: _builtins.int
     update_catalog: _builtins.bool
     """Validate a draft that succeeded, or revoke a version that ran out of memory. It needs the right
-    to write the shape.
+    to write the shape. It acts on the run as it is stored, and a run changes the catalog only once.
     """
     @_builtins.property
     def run(self) -> _runs_pb2.Run:
@@ -1029,6 +1043,7 @@ class ReportRunResponse(_message.Message):
     RUN_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """The catalog's revision after the call."""
     @_builtins.property
@@ -1039,16 +1054,21 @@ class ReportRunResponse(_message.Message):
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Change]:
         """What `update_catalog` changed."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Findings about a version that was validated, and why the catalog was not changed as expected."""
+
     def __init__(
         self,
         *,
         run: _runs_pb2.Run | None = ...,
         changes: _abc.Iterable[Global___Change] | None = ...,
         revision: _builtins.int = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "revision", b"revision", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "revision", b"revision", "run", b"run", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

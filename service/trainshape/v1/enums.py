@@ -262,7 +262,7 @@ class Reason(StrEnum):
     REVISION_MISMATCH = "REVISION_MISMATCH"
     """ABORTED: The catalog is not at `expected_revision`. `revision` says where it is. """
     UNKNOWN_REVISION = "UNKNOWN_REVISION"
-    """INVALID_ARGUMENT: The revision is negative or still to come, as after a restore from a backup. """
+    """INVALID_ARGUMENT: The revision is negative, still to come, or was lost in a failover or a restore. """
     INVALID_POOL = "INVALID_POOL"
     """INVALID_ARGUMENT: There is not exactly one of `hostfile` and `pool`, or no host, or a bad host in `pool`. """
     INVALID_HOSTFILE = "INVALID_HOSTFILE"
@@ -381,6 +381,10 @@ class Reason(StrEnum):
     """FAILED_PRECONDITION: The run was shorter than the draft's context, so it can't validate it. """
     TRIAL_FAILED = "TRIAL_FAILED"
     """local: A trial could not be started, or did not end with its version validated. """
+    DATABASE_READ_ONLY = "DATABASE_READ_ONLY"
+    """UNAVAILABLE: The database is read-only or a standby. Nothing was written. """
+    DATABASE_FULL = "DATABASE_FULL"
+    """RESOURCE_EXHAUSTED: The database's disk is full. Nothing was written. """
 
 
 class Launcher(StrEnum):

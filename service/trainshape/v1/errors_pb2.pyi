@@ -102,8 +102,8 @@ class Errors(_message.Message):
         REVISION_MISMATCH: Errors._Reason.ValueType  # 26
         """ABORTED: The catalog is not at `expected_revision`. `revision` says where it is."""
         UNKNOWN_REVISION: Errors._Reason.ValueType  # 27
-        """INVALID_ARGUMENT: The revision is negative or still to come, as after a restore from a
-        backup.
+        """INVALID_ARGUMENT: The revision is negative, still to come, or was lost in a failover or a
+        restore.
         """
         INVALID_POOL: Errors._Reason.ValueType  # 28
         """INVALID_ARGUMENT: There is not exactly one of `hostfile` and `pool`, or no host, or a bad
@@ -231,6 +231,10 @@ class Errors(_message.Message):
         """FAILED_PRECONDITION: The run was shorter than the draft's context, so it can't validate it."""
         TRIAL_FAILED: Errors._Reason.ValueType  # 86
         """local: A trial could not be started, or did not end with its version validated."""
+        DATABASE_READ_ONLY: Errors._Reason.ValueType  # 87
+        """UNAVAILABLE: The database is read-only or a standby. Nothing was written."""
+        DATABASE_FULL: Errors._Reason.ValueType  # 88
+        """RESOURCE_EXHAUSTED: The database's disk is full. Nothing was written."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
         """Why a call was refused. Each description starts with the status code, or with `local` for an
@@ -308,8 +312,8 @@ class Errors(_message.Message):
     REVISION_MISMATCH: Errors.Reason.ValueType  # 26
     """ABORTED: The catalog is not at `expected_revision`. `revision` says where it is."""
     UNKNOWN_REVISION: Errors.Reason.ValueType  # 27
-    """INVALID_ARGUMENT: The revision is negative or still to come, as after a restore from a
-    backup.
+    """INVALID_ARGUMENT: The revision is negative, still to come, or was lost in a failover or a
+    restore.
     """
     INVALID_POOL: Errors.Reason.ValueType  # 28
     """INVALID_ARGUMENT: There is not exactly one of `hostfile` and `pool`, or no host, or a bad
@@ -437,6 +441,10 @@ class Errors(_message.Message):
     """FAILED_PRECONDITION: The run was shorter than the draft's context, so it can't validate it."""
     TRIAL_FAILED: Errors.Reason.ValueType  # 86
     """local: A trial could not be started, or did not end with its version validated."""
+    DATABASE_READ_ONLY: Errors.Reason.ValueType  # 87
+    """UNAVAILABLE: The database is read-only or a standby. Nothing was written."""
+    DATABASE_FULL: Errors.Reason.ValueType  # 88
+    """RESOURCE_EXHAUSTED: The database's disk is full. Nothing was written."""
 
     def __init__(
         self,

@@ -391,6 +391,7 @@ class Methods:
         after_revision: int | None = None,
         page_size: int | None = None,
         page_token: str | None = None,
+        after_revision_time: .google.protobuf.Timestamp | Mapping[str, Any] | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> Iterator[Event]:
@@ -401,6 +402,7 @@ class Methods:
             after_revision: List the events of later revisions; 0 for all.
             page_size: 200 by default; at most 1,000.
             page_token: The `next_page_token` of the page before, for the same query.
+            after_revision_time: As in WatchCatalogRequest.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -412,6 +414,7 @@ class Methods:
         /,
         *,
         after_revision: int | None = None,
+        after_revision_time: .google.protobuf.Timestamp | Mapping[str, Any] | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> Iterator[WatchCatalogResponse]:
@@ -421,6 +424,9 @@ class Methods:
             message: The whole request, in place of its fields.
             after_revision: The last revision that the caller has seen; 0 replays the catalog from
                 its start.
+            after_revision_time: The `time` of that revision's events. With it, any server can tell
+                whether a failover or a restore has lost the revision, and refuses with
+                UNKNOWN_REVISION if so.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -443,7 +449,8 @@ class Methods:
             run: If its reporter has sent this `run_id` for this version before, nothing new is
                 stored.
             update_catalog: Validate a draft that succeeded, or revoke a version that ran out of
-                memory. It needs the right to write the shape.
+                memory. It needs the right to write the shape. It acts on the run as it is stored,
+                and a run changes the catalog only once.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -1099,6 +1106,7 @@ class AsyncMethods:
         after_revision: int | None = None,
         page_size: int | None = None,
         page_token: str | None = None,
+        after_revision_time: .google.protobuf.Timestamp | Mapping[str, Any] | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> AsyncIterator[Event]:
@@ -1109,6 +1117,7 @@ class AsyncMethods:
             after_revision: List the events of later revisions; 0 for all.
             page_size: 200 by default; at most 1,000.
             page_token: The `next_page_token` of the page before, for the same query.
+            after_revision_time: As in WatchCatalogRequest.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -1120,6 +1129,7 @@ class AsyncMethods:
         /,
         *,
         after_revision: int | None = None,
+        after_revision_time: .google.protobuf.Timestamp | Mapping[str, Any] | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> AsyncIterator[WatchCatalogResponse]:
@@ -1129,6 +1139,9 @@ class AsyncMethods:
             message: The whole request, in place of its fields.
             after_revision: The last revision that the caller has seen; 0 replays the catalog from
                 its start.
+            after_revision_time: The `time` of that revision's events. With it, any server can tell
+                whether a failover or a restore has lost the revision, and refuses with
+                UNKNOWN_REVISION if so.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -1151,7 +1164,8 @@ class AsyncMethods:
             run: If its reporter has sent this `run_id` for this version before, nothing new is
                 stored.
             update_catalog: Validate a draft that succeeded, or revoke a version that ran out of
-                memory. It needs the right to write the shape.
+                memory. It needs the right to write the shape. It acts on the run as it is stored,
+                and a run changes the catalog only once.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """

@@ -61,9 +61,11 @@ class Run(_message.Message):
     REPORTER_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     version: _builtins.str
-    """The version that ran. Required."""
+    """The version that ran, by its number. Required."""
     run_id: _builtins.str
-    """The reporter's name for the run, such as its scheduler's job id. Required."""
+    """The reporter's name for the run, such as its scheduler's job id. Required; at most 256
+    characters.
+    """
     outcome: Global___Run.Outcome.ValueType
     """How it ended. Required."""
     max_seq_len: _builtins.int

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from trainshape.domain.callers import Role
 from trainshape.domain.errors import Reason, ResourceExhausted
 from trainshape.server.admission.backlog import Backlog
+from trainshape.server.rpc.policy import Policy
 from trainshape.server.settings import Settings
 
 
@@ -39,18 +40,22 @@ class Admission:
         self.backlog = Backlog(settings.max_pending, self._long_lived)
         self._readers = ConcurrencyLimit("calls", settings.max_pending, self.backlog.should_refuse)
         self._operators = ConcurrencyLimit("writes and reports", settings.max_pending)
+        self._runs = ConcurrencyLimit("reports of runs", settings.max_pending)
         self._watches = ConcurrencyLimit("watches", settings.max_watches)
         self.other_streams = ConcurrencyLimit("streams", sys.maxsize)
         """Health watches and reflection, which are only counted."""
 
     @property
     def calls_under_way(self) -> int:
-        return self._readers.active + self._operators.active
+        return self._readers.active + self._operators.active + self._runs.active
 
-    def limit_for(self, role: Role, *, is_stream: bool) -> ConcurrencyLimit:
+    def limit_for(self, policy: Policy, *, is_stream: bool) -> ConcurrencyLimit:
         if is_stream:
             return self._watches
-        return self._readers if role is Role.READER else self._operators
+        if policy.reports_run:
+            return self._runs
+        return self._readers if policy.role is Role.READER else self._operators
 
     def _long_lived(self) -> int:
-        return self._operators.active + self._watches.active + self.other_streams.active
+        limits = (self._operators, self._runs, self._watches, self.other_streams)
+        return sum(limit.active for limit in limits)

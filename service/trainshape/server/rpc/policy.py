@@ -14,7 +14,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class Confinement(Enum):
-    FILTERED = "sees only what its account may see"
+    FILTERED = "sees and writes only what its account may"
     NOT_NEEDED = "may call it; it holds no account's data"
     DENIED = "is refused"
 
@@ -28,6 +28,8 @@ class Policy(NamedTuple):
     """The servicer checks the request's size, in place of `limit_violations`."""
     parse: Callable[[Any], Any] | None = None
     """Turns the request into what the servicer takes. Results are cached for small requests."""
+    reports_run: bool = False
+    """It may wait for a lock though any reader may call it, so it is admitted apart."""
 
     def authorize(self, method: str, caller: Caller) -> None:
         if caller.role < self.role:

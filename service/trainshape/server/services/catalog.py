@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from trainshape.catalog import edits, queries
+from trainshape.catalog import edits, queries, runs
 from trainshape.catalog.apply import apply_catalog
 from trainshape.catalog.demand import DemandRecorder
 from trainshape.catalog.follow import Follower
@@ -20,8 +20,10 @@ from trainshape.store.aio import AsyncDatabase, Lane
 from trainshape.store.database import Session
 from trainshape.store.reader import Reader
 from trainshape.telemetry.logs import Logger
+from trainshape.telemetry.metrics import Metrics
 from trainshape.v1 import messages as pb
 from trainshape.wire import changes, resources
+from trainshape.wire.runs import read_run, write_reported, write_run
 
 _Result = TypeVar("_Result")
 
@@ -36,32 +38,34 @@ class CatalogService:
         demand: DemandRecorder,
         clock: Callable[[], int],
         log: Logger,
+        metrics: Metrics,
     ) -> None:
         self._database = database
         self._follower = follower
         self._demand = demand
         self._clock = clock
         self._log = log
+        self._metrics = metrics
 
-    @rpc(Role.EDITOR, Confinement.DENIED)
+    @rpc(Role.EDITOR, Confinement.FILTERED)
     async def create_version(self, request: pb.CreateVersionRequest, call: Call) -> Message:
         snapshot = Snapshot.of(request.snapshot)
         write = partial(edits.create_version, parent=request.parent, snapshot=snapshot)
         return await self._write(request, call, write, changes.write_created)
 
-    @rpc(Role.EDITOR, Confinement.DENIED)
+    @rpc(Role.EDITOR, Confinement.FILTERED)
     async def validate_version(self, request: pb.ValidateVersionRequest, call: Call) -> Message:
         name, evidence, reinstate = request.name, Evidence.of(request.evidence), request.reinstate
         write = partial(edits.validate_version, name=name, evidence=evidence, reinstate=reinstate)
         return await self._write(request, call, write, changes.write_validated)
 
-    @rpc(Role.EDITOR, Confinement.DENIED)
+    @rpc(Role.EDITOR, Confinement.FILTERED)
     async def revoke_versions(self, request: pb.RevokeVersionsRequest, call: Call) -> Message:
         names, text, reason = request.names, request.filter, request.reason
         write = partial(edits.revoke_versions, version_names=names, filter=text, reason=reason)
         return await self._write(request, call, write, changes.write_revoked)
 
-    @rpc(Role.EDITOR, Confinement.DENIED)
+    @rpc(Role.EDITOR, Confinement.FILTERED)
     async def apply_catalog(self, request: pb.ApplyCatalogRequest, call: Call) -> Message:
         def write(session: Session, options: WriteOptions) -> Outcome:
             catalog = resources.read_catalog(request.catalog)
@@ -69,10 +73,10 @@ class CatalogService:
 
         return await self._write(request, call, write, changes.write_applied)
 
-    @rpc(Role.OPERATOR, Confinement.DENIED)
+    @rpc(Role.OPERATOR, Confinement.FILTERED)
     async def export_catalog(self, request: pb.ExportCatalogRequest, call: Call) -> Message:
         def read(reader: Reader) -> Message:
-            catalog = resources.write_catalog(queries.export_catalog(reader))
+            catalog = resources.write_catalog(queries.export_catalog(reader, call.caller.account))
             return pb.ExportCatalogResponse(catalog=catalog, revision=reader.revision)
 
         return await self._read(read, Lane.REPORT)
@@ -133,13 +137,28 @@ class CatalogService:
                 revision=revision, events=map(changes.write_event, events), event_count=count
             )
 
-    @rpc(Role.READER, Confinement.FILTERED)
+    @rpc(Role.READER, Confinement.FILTERED, reports_run=True)
     async def report_run(self, request: pb.ReportRunRequest, call: Call) -> Message:
-        raise NotImplementedError
+        run, acts = read_run(request.run), request.update_catalog
+        runs.check_report(run, call.caller, acts)
+        record, lane = (runs.record_and_act, Lane.WRITE) if acts else (runs.record_run, Lane.RUNS)
+
+        def work(session: Session) -> Message:
+            stored, is_new, outcome = record(session, run, call.caller, self._clock())
+            if is_new:
+                self._metrics.runs.labels(stored.outcome).inc()
+            self._log_changes(outcome, call)
+            return write_reported(stored, outcome)
+
+        return await self._database.run(lane, work)
 
     @rpc(Role.READER, Confinement.FILTERED)
     async def list_runs(self, request: pb.ListRunsRequest, call: Call) -> Message:
-        raise NotImplementedError
+        def read(reader: Reader) -> Message:
+            found, token = runs.list_runs(reader, request.parent, request, call.caller)
+            return pb.ListRunsResponse(runs=map(write_run, found), next_page_token=token)
+
+        return await self._read(read)
 
     async def _read(self, read: Callable[[Reader], _Result], lane: Lane = Lane.QUERY) -> _Result:
         return await self._database.run(lane, lambda session: read(Reader(session)))
@@ -154,18 +173,24 @@ class CatalogService:
         expected = request.expected_revision if request.HasField("expected_revision") else None
 
         def work(session: Session) -> _Result:
-            options = WriteOptions(call.caller.name, self._clock(), expected, request.dry_run)
+            options = WriteOptions(
+                call.caller.name, self._clock(), expected, request.dry_run, call.caller.account
+            )
             outcome = write(session, options)
-            if outcome.changes and not request.dry_run:
-                self._log.info(
-                    "catalog_changed",
-                    request_id=call.request_id,
-                    actor=call.caller.name,
-                    revision=outcome.revision,
-                    changes=len(outcome.changes),
-                )
+            if not request.dry_run:
+                self._log_changes(outcome, call)
             return respond(outcome)
 
         if request.dry_run:
             await self._demand.catch_up()
         return await self._database.run(Lane.WRITE, work)
+
+    def _log_changes(self, outcome: Outcome, call: Call) -> None:
+        if outcome.changes:
+            self._log.info(
+                "catalog_changed",
+                request_id=call.request_id,
+                actor=call.caller.name,
+                revision=outcome.revision,
+                changes=len(outcome.changes),
+            )
