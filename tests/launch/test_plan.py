@@ -89,8 +89,9 @@ def test_a_mask_keeps_its_order():
 def test_a_torchrun_node():
     node = plan(2, 4, tp=2, pp=2, ep=4, script=Script(["train.py", "--name", "a b"])).nodes[1]
     assert node.shell == (
-        f"CUDA_VISIBLE_DEVICES=0,1,2,3 TRAINSHAPE_VERSION={VERSION} "
-        "TRAINSHAPE_TP=2 TRAINSHAPE_CP=1 TRAINSHAPE_PP=2 TRAINSHAPE_EP=4 "
+        f"CUDA_VISIBLE_DEVICES=0,1,2,3 CUDA_DEVICE_ORDER=PCI_BUS_ID TRAINSHAPE_VERSION={VERSION} "
+        "TRAINSHAPE_TP=2 TRAINSHAPE_CP=1 TRAINSHAPE_PP=2 TRAINSHAPE_EP=4 TRAINSHAPE_DP=2 "
+        "TRAINSHAPE_NODE_COUNT=2 TRAINSHAPE_ACCELERATOR_COUNT=4 TRAINSHAPE_WORLD_SIZE=8 "
         "torchrun --nnodes=2 --nproc-per-node=4 --node-rank=1 --rdzv-backend=static "
         "--master-addr=n1 --master-port=29500 -- train.py --name 'a b'"
     )
@@ -104,6 +105,34 @@ def test_a_deepspeed_node_knows_only_the_slots_in_use():
         f"python -u -m deepspeed.launcher.launch --world_info={used.world_info}"
         " --node_rank=1 --master_addr=n1 --master_port=1234 -- train.py $$"
     )
+
+
+@pytest.mark.parametrize("first", ["localhost", "LOCALHOST.localdomain", "127.0.1.1", "127.1"])
+def test_a_loopback_master_is_refused_unless_an_address_replaces_it(first):
+    slots = resolve_slots(f"{first}:1\nb:1")
+    with pytest.raises(InvalidArgument, match="master_addr") as refusal:
+        plan(2, 1, slots=slots)
+    assert refusal.value.reason == "INVALID_LAUNCH"
+    for address in ("10.0.0.7", "a.example.org", "fd00::7"):
+        nodes = plan(2, 1, slots=slots, script=Script(["train.py"], master_addr=address)).nodes
+        assert all(f"--master-addr={address}" in node.argv for node in nodes)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "nodes"),
+    [("localhost,b", 1), ("localhost,127.0.0.2,b", 2), ("a,localhost", 2), ("localhost-1,b", 2)],
+)
+def test_only_the_hosts_in_use_decide_whether_the_master_is_reachable(hosts, nodes):
+    planned = plan(nodes, 1, slots=resolve_slots(f"{hosts}:1"))
+    assert f"--master-addr={hosts.split(',')[0]}" in planned.nodes[-1].argv
+
+
+@pytest.mark.parametrize(("name", "vendor"), [("AMD_MI300X_192GB", ""), ("OURS", "amd")])
+def test_amd_gets_the_mask_that_hip_prefers(name, vendor):
+    snapshot = Snapshot(accelerator_type=name, node_count=1, accelerator_count=2)
+    slots = resolve_slots("a:8", include="a:4,6")
+    (node,) = plan_launch(VERSION, snapshot, slots, TRAIN, vendor).nodes
+    assert node.shell.startswith("CUDA_VISIBLE_DEVICES=4,6 HIP_VISIBLE_DEVICES=4,6 TRAINSHAPE_")
 
 
 arguments = st.lists(
@@ -135,7 +164,12 @@ def test_the_tp_warning_comes_just_when_a_group_spans_hosts(nodes, width, data):
         {"command": []},
         {"command": [" "]},
         {"command": "train.py"},
-        {"command": ["-m", "train"]},
+        {"command": ["-u", "train.py"]},
+        {"command": ["-m"]},
+        {"command": ["-m", "--help"]},
+        {"command": ["-m", "train.py"]},
+        {"command": ["LR=3", "train.py"]},
+        *({"master_addr": each} for each in ("a:29500", "a b", "$(id)", "[::1]", "fe80::1%$(id)")),
         {"command": ["python3", "train.py"]},
         {"command": ["torchrun", "train.py"]},
         *({"command": ["train.py", f"a{character}b"]} for character in "\0\r\n"),

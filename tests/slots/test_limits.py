@@ -15,6 +15,7 @@ REFUSED = {
     "two ranges in a filter": ({"include": "n[1-9999][1-9999]"}, "LIMIT_EXCEEDED"),
     "many small ranges": ({"hostfile": f"n{'[0-1]' * 200}:1"}, "LIMIT_EXCEEDED"),
     "a long list in a bracket": ({"hostfile": f"n[{'1,' * 70_000}1]:1"}, "LIMIT_EXCEEDED"),
+    "a long list of hosts": ({"hostfile": f"{'n,' * 70_000}n:1"}, "LIMIT_EXCEEDED"),
     "more brackets than a name holds": ({"hostfile": f"n{'[1]' * 50_000}:1"}, "INVALID_HOSTFILE"),
     "a huge bound": ({"hostfile": f"n[1-{HUGE}]:1"}, "LIMIT_EXCEEDED"),
     "a huge number in a name": ({"hostfile": f"n[{HUGE}]:1"}, "INVALID_HOSTFILE"),
@@ -60,3 +61,10 @@ def test_the_largest_pool_and_no_larger():
 def test_hosts_are_counted_without_expanding_them_whatever_follows(comment):
     pattern = "r[1-3]n[01-04,07]" + comment
     assert max_hosts_in(pattern) == len(resolve_slots("r[1-3]n[01-04,07] slots=1").hosts) == 15
+    assert max_hosts_in("a,b[1-2]," + pattern) == 18
+
+
+def test_the_items_of_a_list_share_the_limit():
+    assert len(resolve_slots("a[1-65535],b:1").hosts) == 65_536
+    with pytest.raises(InvalidArgument, match="65,536 hosts"):
+        resolve_slots("a[1-65535],b[1-2]:1")

@@ -35,6 +35,7 @@ def damaged(draw, valid):
     ("field", "valid"),
     [
         ("hostfile", "# pool\nn[01-02,7] slots=2 max_slots=4\r\na:4 # spare\n"),
+        ("hostfile", "a,n[01-02,7],b:2\n"),
         ("include", "n[1-2]:0,1-2@n1"),
         ("exclude", "n[1-2]:0,1-2@n1"),
         ("visible_devices", "3,0, 1"),

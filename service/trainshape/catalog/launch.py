@@ -31,12 +31,15 @@ class Launches:
         request: SelectionRequest,
         resolve_slots: Callable[[], Awaitable[ResolvedSlots]],
         request_id: str,
-    ) -> tuple[Answer, ResolvedSlots]:
+    ) -> tuple[Answer, ResolvedSlots, str]:
+        """The answer, the hosts, and the vendor of their accelerators."""
         # The caller's own mistakes come first, so that they are not logged as gaps in the catalog.
-        launch.check_accelerator(request.job, await self._accelerators(request))
+        known = await self._accelerators(request)
+        launch.check_accelerator(request.job, known)
         slots = await resolve_slots()
         too_large = functools.partial(launch.none_fits, slots=slots)
-        return await self._select(request, request_id, launch.fits_on(slots), too_large), slots
+        answer = await self._select(request, request_id, launch.fits_on(slots), too_large)
+        return answer, slots, known.by_type[known.canonical(request.job.accelerator_type)].vendor
 
     async def for_scheduler(
         self, request: SelectionRequest, request_id: str, trial_by: Caller | None
@@ -81,7 +84,7 @@ class Launches:
         if waiting := [
             each
             for each in answer.waiting
-            if suits(each.snapshot) and not _errors(lookup.faults(each))
+            if suits(each.snapshot) and not _errors(lookup.faults(job.account, each))
         ]:
             raise no_capacity(lookup.prepare(job)[0].job, waiting)
         suiting = [each for each in answer.choices if suits(each.version.snapshot)]
@@ -109,7 +112,8 @@ class Launches:
             raise no_capacity(criteria.job, [version])
         if failed:
             return None
-        choice = Choice(version, match_of(criteria, version) or Match.EXACT, lookup.faults(version))
+        faults = lookup.faults(job.account, version)
+        choice = Choice(version, match_of(criteria, version) or Match.EXACT, faults)
         if _errors(choice.faults):
             raise _impossible(choice)
         return Answer([choice], view.revision)

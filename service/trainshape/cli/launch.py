@@ -1,16 +1,18 @@
 """`launch`: a job's plan, drawn for a person or as one node's line for a script."""
 
+import os
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from trainshape.cli.options import Connection, JobOptions, JsonFlag
+from trainshape.cli.options import Connection, JobOptions, JsonFlag, flag
 from trainshape.cli.slots import SlotOptions
 from trainshape.display import describe
 from trainshape.display.output import counted, print_columns, print_json
 from trainshape.domain.errors import NotFound, Reason, plain, quote
 from trainshape.launch import Launcher
+from trainshape.launch.grants import check_grant
 from trainshape.launch.script import DEFAULT_PORT
 from trainshape.v1.messages import PlanLaunchRequest, PlanLaunchResponse, SelectShapeResponse
 
@@ -22,7 +24,9 @@ def launch(
     job: JobOptions,
     command: Annotated[
         list[str],
-        typer.Argument(metavar="COMMAND", help="After --, a Python script and its arguments."),
+        typer.Argument(
+            metavar="COMMAND", help="After --, a script or -m MODULE, and its arguments."
+        ),
     ],
     hosts: SlotOptions,
     connection: Connection,
@@ -33,6 +37,12 @@ def launch(
         int,
         typer.Option("--master-port", "--master_port", min=0, max=65_535, help="Node 0's port."),
     ] = DEFAULT_PORT,
+    master_addr: Annotated[
+        str,
+        typer.Option("--master-addr", "--master_addr", help="Node 0's address, if not its name."),
+    ] = "",
+    fill: Annotated[bool, flag("Replace {tp}, {context_length} and the like.")] = False,
+    trainer_args: Annotated[bool, flag("Append the recipe as its framework's flags.")] = False,
     node: Annotated[
         str | None,
         typer.Option(metavar="HOST|RANK", help="Print only this node's shell line, for a script."),
@@ -56,6 +66,9 @@ def launch(
         launcher=PlanLaunchRequest.Launcher.Value(launcher),
         command=command,
         master_port=master_port,
+        master_addr=master_addr,
+        fill=fill,
+        trainer_args=trainer_args,
     )
     with connection.client() as client:
         plan = client.plan_launch(request)
@@ -63,7 +76,10 @@ def launch(
         print_json(plan)
         return
     if node is not None:
-        print(_find(plan.nodes, node).shell)
+        found = _find(plan.nodes, node)
+        hostnames = [each.hostname for each in plan.nodes]
+        plan.warnings.extend(check_grant(found.hostname, found.env, hostnames, os.environ))
+        print(found.shell)
     else:
         _draw(plan, plan.nodes[: None if show_all else _SHOWN_NODES])
     for warning in plan.warnings:

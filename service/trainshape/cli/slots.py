@@ -16,11 +16,12 @@ from trainshape.display.output import counted, print_columns, print_json
 from trainshape.domain.errors import InvalidArgument, Reason, plain, quote
 from trainshape.files.text import Unreadable, read_text
 from trainshape.slots import resolve_slots
+from trainshape.slots.syntax import MAX_HOSTS, at, expand
 from trainshape.v1.slots_pb2 import ResolveSlotsRequest
 from trainshape.wire.limits import MAX_MESSAGE_BYTES
 from trainshape.wire.slots import read_slots, write_slots
 
-_POOL_HOST = re.compile(r"(.*):([0-9]{1,9})")
+_POOL_HOSTS = re.compile(r"([^:]*)(?::([0-9]{1,9}))?")
 _hosts = functools.partial(typer.Option, rich_help_panel="Hosts", show_default=False)
 _first = functools.partial(_hosts, min=0, max=MAX_INT32, metavar="N")
 
@@ -31,8 +32,10 @@ class SlotOptions:
         Path | None, _hosts("--hostfile", "-H", help="A file of HOST slots=N or HOST:N lines.")
     ] = None
     pool: Annotated[
-        list[str] | None, _hosts(metavar="HOST:N", help="A host, in place of a file. Repeatable.")
+        list[str] | None,
+        _hosts(metavar="HOSTS:N", help="In place of a file, such as a,b[1-3]:8. Repeatable."),
     ] = None
+    default_slots: Annotated[int, _first(help="The slots of a host that states none.")] = 0
     # Lists, because a second --exclude that replaced the first would bring a bad host back.
     include: Annotated[
         list[str] | None,
@@ -64,7 +67,8 @@ class SlotOptions:
             )
         return ResolveSlotsRequest(
             hostfile=_read_hostfile(self.hostfile) if self.hostfile else "",
-            pool=map(_pool_host, self.pool or ()),
+            pool=_pool_hosts(self.pool or (), self.default_slots),
+            default_slots=self.default_slots,
             include="@".join(self.include or ()),
             exclude="@".join(self.exclude or ()),
             visible_devices=self.visible_devices,
@@ -98,11 +102,20 @@ def _read_hostfile(path: Path) -> str:
     return text
 
 
-def _pool_host(text: str) -> ResolveSlotsRequest.Host:
-    match = _POOL_HOST.fullmatch(text)
-    if not match:
-        raise typer.BadParameter(f"{quote(text)} is not HOST:N", param_hint="--pool")
-    return ResolveSlotsRequest.Host(hostname=match[1], slot_count=int(match[2]))
+def _pool_hosts(options: Sequence[str], default_slots: int) -> list[ResolveSlotsRequest.Host]:
+    hosts: list[ResolveSlotsRequest.Host] = []
+    for text in options:
+        match = _POOL_HOSTS.fullmatch(text)
+        if not match or not (match[2] or default_slots):
+            problem = f"{quote(text)} is not HOSTS:N, and names alone need --default-slots"
+            raise typer.BadParameter(problem, param_hint="--pool")
+        count = int(match[2] or default_slots)
+        try:
+            names = expand(match[1], MAX_HOSTS - len(hosts), Reason.INVALID_POOL)
+        except InvalidArgument as error:
+            raise at("--pool", error) from None
+        hosts += [ResolveSlotsRequest.Host(hostname=name, slot_count=count) for name in names]
+    return hosts
 
 
 def _as_ranges(slots: Sequence[int]) -> str:

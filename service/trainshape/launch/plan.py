@@ -1,5 +1,6 @@
 """A launch plan: nodes, ranks and warnings."""
 
+import functools
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,13 +9,14 @@ from typing import NamedTuple
 from trainshape.domain.errors import limit_exceeded
 from trainshape.domain.records import Message
 from trainshape.domain.snapshots import Snapshot
+from trainshape.launch.addresses import first_host
 from trainshape.launch.fit import take
 from trainshape.launch.launchers import LAUNCHERS
-from trainshape.launch.mesh import Axis, mesh_axes
+from trainshape.launch.mesh import Axis
 from trainshape.launch.script import DEFAULT_PORT, Rendezvous, Script
+from trainshape.launch.workload import Workload, workload_of
 from trainshape.slots.resolve import HasHosts, ResolvedSlots
 
-_MAX_RANKS = 131_072
 _MAX_COMMAND_MIB = 64
 
 
@@ -58,41 +60,51 @@ class LaunchPlan:
 
 
 def plan_launch(
-    version_name: str, snapshot: Snapshot | Message, slots: HasHosts, script: Script
+    version_name: str,
+    snapshot: Snapshot | Message,
+    slots: HasHosts,
+    script: Script,
+    vendor: str = "",
 ) -> LaunchPlan:
-    """Lay a shape out on the first of `slots` that fit it, and write each node's command."""
+    """Lay a shape out on the first of `slots` that fit it, and write each node's command.
+
+    `vendor` is the accelerator's. Without it, a type that starts with `AMD` is AMD's.
+    """
     snapshot, slots = Snapshot.of(snapshot), ResolvedSlots.of(slots)
-    axes = mesh_axes(snapshot)
-    if snapshot.total_accelerators > _MAX_RANKS:
-        raise limit_exceeded(
-            f"{version_name} has {snapshot.total_accelerators:,} ranks; "
-            f"the limit for a launch is {_MAX_RANKS:,}"
-        )
+    workload = workload_of(version_name, snapshot, script)
     used = take(snapshot, slots)
-    shared_env = {"TRAINSHAPE_VERSION": version_name} | {
-        f"TRAINSHAPE_{name.upper()}": str(axes[name].size if name in axes else 1)
-        for name in ("tp", "cp", "pp", "ep")
-    }
-    warnings = list(_warnings(snapshot, axes["tp"].size, slots))
-    return LaunchPlan(list(_nodes(used, shared_env, script)), axes, warnings)
+    is_amd = (vendor or snapshot.accelerator_type).upper().startswith("AMD")
+    warnings = list(workload.warnings)
+    if idle := slots.world_size - snapshot.total_accelerators:
+        warnings.append(
+            f"UNUSED_SLOTS: the shape takes {snapshot.total_accelerators:,} of the "
+            f"{slots.world_size:,} slots, and leaves {idle:,} idle"
+        )
+    return LaunchPlan(list(_nodes(used, workload, is_amd)), workload.axes, warnings)
 
 
-def _nodes(used: ResolvedSlots, shared_env: dict[str, str], script: Script) -> Iterator[Node]:
-    master, width = next((name, len(slots)) for name, slots in used.hosts.items())
-    port = script.master_port or DEFAULT_PORT
+def _nodes(used: ResolvedSlots, workload: Workload, is_amd: bool) -> Iterator[Node]:
+    script, width = workload.script, len(next(iter(used.hosts.values())))
+    master, port = script.master_addr or first_host(used.hosts), script.master_port or DEFAULT_PORT
     rendezvous = Rendezvous(len(used.hosts), width, master, port, used.world_info)
-    launcher = LAUNCHERS[script.launcher]
-    command = launcher.escape(script.command)
-    quoted_command = shlex.join(command)
-    assignments = " ".join(f"{name}={shlex.quote(value)}" for name, value in shared_env.items())
+    quoted = functools.cache(shlex.quote)  # Nodes differ in only a few words.
     for node_rank, (hostname, slots) in enumerate(used.hosts.items()):
-        mask = ",".join(map(str, slots))
-        argv = launcher.argv(rendezvous, str(node_rank))
-        shell = f"CUDA_VISIBLE_DEVICES={mask} {assignments} {shlex.join(argv)} {quoted_command}"
+        env, argv = workload.on_node(rendezvous, str(node_rank))
+        env = _device_variables(slots, is_amd) | env
+        assignments = [f"{name}={quoted(value)}" for name, value in env.items()]
+        shell = " ".join([*assignments, *map(quoted, argv)])
         if node_rank == 0:
-            _check_size(shell, len(used.hosts), launcher.ADVICE_WHEN_TOO_LARGE)
-        env = {"CUDA_VISIBLE_DEVICES": mask} | shared_env
-        yield Node(hostname, node_rank, slots, env, argv + command, shell)
+            _check_size(shell, len(used.hosts), LAUNCHERS[script.launcher].ADVICE_WHEN_TOO_LARGE)
+        yield Node(hostname, node_rank, slots, env, argv, shell)
+
+
+def _device_variables(slots: Sequence[int], is_amd: bool) -> dict[str, str]:
+    mask = ",".join(map(str, slots))
+    if is_amd:
+        # HIP prefers its own variable, so one that was inherited would overrule CUDA's.
+        return {"CUDA_VISIBLE_DEVICES": mask, "HIP_VISIBLE_DEVICES": mask}
+    # CUDA numbers the fastest device first, unless it is told to number them as nvidia-smi does.
+    return {"CUDA_VISIBLE_DEVICES": mask, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def _check_size(shell: str, node_count: int, advice: str) -> None:
@@ -103,17 +115,4 @@ def _check_size(shell: str, node_count: int, advice: str) -> None:
         raise limit_exceeded(
             f"the commands of {node_count:,} nodes would take {mebibytes:,.0f} MiB, over the "
             f"limit of {_MAX_COMMAND_MIB} MiB; {advice}"
-        )
-
-
-def _warnings(snapshot: Snapshot, tp: int, slots: ResolvedSlots) -> Iterator[str]:
-    if snapshot.accelerator_count % tp:
-        yield (
-            f"TP_CROSSES_NODES: tensor-parallel groups of {tp} span hosts of "
-            f"{snapshot.accelerator_count} ranks, so each layer waits on the links between hosts"
-        )
-    if idle := slots.world_size - snapshot.total_accelerators:
-        yield (
-            f"UNUSED_SLOTS: the shape takes {snapshot.total_accelerators:,} of the "
-            f"{slots.world_size:,} slots, and leaves {idle:,} idle"
         )

@@ -72,8 +72,9 @@ def _terms(text: str) -> Iterator[tuple[list[str], list[tuple[int, int]] | None]
         pattern, colon, slots = term.strip(string.whitespace).partition(":")
         if not pattern:
             raise InvalidArgument(Reason.INVALID_FILTER, "a term has no host; write HOST[:SLOTS]@…")
-        if "," in pattern and "[" not in pattern:
-            raise InvalidArgument(Reason.INVALID_FILTER, f"join hosts with '@' in {quote(pattern)}")
+        if ":" in slots:
+            problem = f"join terms with '@' in {quote(term)}"
+            raise InvalidArgument(Reason.INVALID_FILTER, problem)
         hosts = expand(pattern, room, Reason.INVALID_FILTER)
         room -= len(hosts)
         yield hosts, _spans(slots, pattern) if colon else None

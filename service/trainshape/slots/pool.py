@@ -19,6 +19,7 @@ from trainshape.slots.syntax import (
 _LINE_END = r"[ \t]*+(?:#[^\r\n]*+)?\r?$"
 _HOST_LINE = re.compile(rf"^(?!{_LINE_END})[ \t]*+([^ \t:#\r\n]*+)(.*)", re.MULTILINE)
 _OPTION = r"[ \t]++(slots|max[-_]slots)[ \t]*+=[ \t]*+([0-9]++)"
+_NO_COUNT = re.compile(_LINE_END)
 _COUNTS = re.compile(rf"(?::([0-9]++)|{_OPTION}(?:{_OPTION})?){_LINE_END}")
 
 
@@ -62,7 +63,7 @@ def read_pool(hosts: Iterable[tuple[str, int]]) -> dict[str, int]:
     return pool.slot_counts
 
 
-def read_hostfile(text: str) -> dict[str, int]:
+def read_hostfile(text: str, default_slots: int = 0) -> dict[str, int]:
     text = text.removeprefix("\ufeff")
     pool = _Pool(Reason.INVALID_HOSTFILE)
     previous, count = None, 0
@@ -70,7 +71,7 @@ def read_hostfile(text: str) -> dict[str, int]:
         hosts, rest = match.groups()
         try:
             if rest != previous:  # most lines end as the one before does
-                previous, count = rest, _slot_count(hosts, rest)
+                previous, count = rest, _slot_count(hosts, rest, default_slots)
             for name in expand(hosts, MAX_HOSTS - len(pool.slot_counts), Reason.INVALID_HOSTFILE):
                 pool.add(name, count)
         except InvalidArgument as error:
@@ -81,11 +82,15 @@ def read_hostfile(text: str) -> dict[str, int]:
     return pool.slot_counts
 
 
-def _slot_count(hosts: str, rest: str) -> int:
+def _slot_count(hosts: str, rest: str, default: int) -> int:
+    if (is_bare := _NO_COUNT.match(rest)) and default:
+        return default
     match = _COUNTS.match(rest)
     if not match:
         line = (hosts + rest).removesuffix("\r")
         cause = "; lines must end in LF or CRLF" if "\r" in line else ""
+        if is_bare:
+            cause = "; for names alone, give default_slots"
         problem = f"expected 'HOST slots=N' or 'HOST:N', not {quote(line)}{cause}"
         raise InvalidArgument(Reason.INVALID_HOSTFILE, problem)
     after_colon, first, first_value, second, second_value = match.groups()

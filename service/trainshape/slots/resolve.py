@@ -53,17 +53,21 @@ def resolve_slots(
     visible_devices: str | None = None,
     num_nodes: int = 0,
     num_gpus: int = 0,
+    default_slots: int = 0,
 ) -> ResolvedSlots:
     """Filter a pool, then keep its first `num_nodes` hosts and their first `num_gpus` slots.
 
-    The pool is either the text of a `hostfile` or, in `pool`, each host's slot count. Empty and 0
-    mean "not given", except that an empty `visible_devices` is a mask that hides everything.
+    The pool is either the text of a `hostfile` or, in `pool`, each host's slot count. A host of
+    the hostfile that states no count has `default_slots`. Empty and 0 mean "not given", except
+    that an empty `visible_devices` is a mask that hides everything.
     Any mistake raises `InvalidArgument`, a `ValueError` with a `reason`.
 
     >>> resolve_slots("gpu[1-2] slots=4", exclude="gpu2:0-1").hosts
     {'gpu1': (0, 1, 2, 3), 'gpu2': (2, 3)}
     """
-    slot_counts = _read(hostfile, pool.items() if isinstance(pool, Mapping) else pool)
+    check_not_negative("default_slots", default_slots, Reason.INVALID_POOL)
+    listed = pool.items() if isinstance(pool, Mapping) else pool
+    slot_counts = _read(hostfile, listed, default_slots)
 
     filters = {"include": include or None, "exclude": exclude or None}
     filters["visible_devices"] = visible_devices
@@ -90,11 +94,11 @@ def resolve_slots(
     return ResolvedSlots(hosts)
 
 
-def _read(hostfile: str, pool: Iterable[tuple[str, int]]) -> dict[str, int]:
+def _read(hostfile: str, pool: Iterable[tuple[str, int]], default_slots: int) -> dict[str, int]:
     if hostfile:
         if next(iter(pool), None) is not None:
             raise InvalidArgument(Reason.INVALID_POOL, "give a hostfile or a pool, not both")
-        return read_hostfile(hostfile)
+        return read_hostfile(hostfile, default_slots)
     if slot_counts := read_pool(pool):
         return slot_counts
     raise InvalidArgument(

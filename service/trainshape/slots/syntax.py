@@ -13,6 +13,8 @@ MAX_SLOTS = 1_048_576
 _MAX_NAME = 253
 _HOSTNAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{_MAX_NAME - 1}}}")
 _BRACKET = re.compile(r"\[([^\[\]]*+)\]")
+# One item of a list: the commas inside brackets don't end it.
+_ITEM = re.compile(r"(?:[^,\[]++|\[[^\]]*+\]?)++")
 _SPAN = re.compile(r"([0-9]++)(?:-([0-9]++))?")
 
 
@@ -33,8 +35,12 @@ def span(text: str, reason: str) -> tuple[int, int]:
     return first, last
 
 
+def is_hostname(name: str) -> bool:
+    return bool(_HOSTNAME.fullmatch(name))
+
+
 def check_hostname(name: str, reason: str) -> None:
-    if not _HOSTNAME.fullmatch(name):
+    if not is_hostname(name):
         raise _not_a_hostname(name, reason)
 
 
@@ -42,18 +48,29 @@ def too_many_hosts() -> InvalidArgument:
     return limit_exceeded(f"more than the limit of {MAX_HOSTS:,} hosts")
 
 
-def expand(pattern: str, room: int, reason: str) -> list[str]:
-    """The hostnames that `gpu7` or `rack[1-2]gpu[01-04,07]` stands for, if `room` holds them."""
+def expand(hostlist: str, room: int, reason: str) -> list[str]:
+    """The hostnames that Slurm's `a,rack[1-2]gpu[01-04,07]` stands for, if `room` holds them."""
+    if "," not in hostlist:
+        return _expand_item(hostlist, room, reason)
+    if hostlist.count(",") >= room:
+        raise too_many_hosts()
+    hosts: list[str] = []
+    for item in _ITEM.finditer(hostlist):
+        hosts += _expand_item(item[0], room - len(hosts), reason)
+    if not hosts:
+        raise _not_a_hostname(hostlist, reason)
+    return hosts
+
+
+def _expand_item(pattern: str, room: int, reason: str) -> list[str]:
     if room < 1:
         raise too_many_hosts()
     if _HOSTNAME.fullmatch(pattern):
         return [pattern]
 
-    # These two counts bound the work that follows, however long the pattern is.
+    # This count, and that of the commas, bound the work that follows.
     if pattern.count("[") > _MAX_NAME or not _HOSTNAME.fullmatch(_BRACKET.sub("0", pattern)):
         raise _not_a_hostname(pattern, reason)
-    if pattern.count(",") >= room:
-        raise too_many_hosts()
 
     parts = _BRACKET.split(pattern)
     brackets = [_bracket(text, reason) for text in parts[1::2]]
@@ -70,13 +87,14 @@ def expand(pattern: str, room: int, reason: str) -> list[str]:
     return list(itertools.starmap("{}".join(parts[::2]).format, itertools.product(*choices)))
 
 
-def max_hosts_in(pattern: str) -> int:
-    """How many hosts `expand` would give, unchecked. Text around a pattern never lowers it."""
-    return math.prod(
-        sum(abs(number(last or first) - number(first)) + 1 for first, last in _SPAN.findall(text))
-        or 1
-        for text in _BRACKET.findall(pattern)
-    )
+def max_hosts_in(hostlist: str) -> int:
+    """How many hosts `expand` would give, unchecked. Text around a list never lowers it."""
+    return sum(math.prod(map(_max_in, _BRACKET.findall(item))) for item in _ITEM.findall(hostlist))
+
+
+def _max_in(bracket: str) -> int:
+    spans = _SPAN.findall(bracket)
+    return sum(abs(number(last or first) - number(first)) + 1 for first, last in spans) or 1
 
 
 def _bracket(text: str, reason: str) -> list[tuple[int, int, int]]:

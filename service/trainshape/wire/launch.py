@@ -35,6 +35,7 @@ def read_launch(request: PlanLaunchRequest | PlanJobRequest) -> tuple[Script, Se
         getattr(request, "master_addr", ""),
         request.fill,
         request.trainer_args,
+        request.job.lora_rank,
     )
     refuse(limit_violations(request.job, "job."))
     return script, read_selection(request.job)

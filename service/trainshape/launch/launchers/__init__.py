@@ -12,13 +12,13 @@ class LauncherModule(Protocol):
     ADVICE_WHEN_TOO_LARGE: str
 
     def argv(self, rendezvous: Rendezvous, node_rank: str) -> list[str]:
-        """What comes before the script. The rank is text, so it can be a scheduler's variable."""
+        """The launcher and its options. The rank is text, so it can be a scheduler's variable."""
 
     def environment(self, rendezvous: Rendezvous, node_rank: str) -> dict[str, str]:
         """The variables that it needs."""
 
-    def escape(self, command: Sequence[str]) -> list[str]:
-        """The script and its arguments, written so that the launcher passes them on unchanged."""
+    def run(self, command: Sequence[str]) -> list[str]:
+        """What follows `argv`, to run a script or `-m MODULE` with its arguments unchanged."""
 
 
 LAUNCHERS: Mapping[Launcher, LauncherModule] = {

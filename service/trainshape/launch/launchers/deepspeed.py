@@ -1,5 +1,7 @@
 """DeepSpeed's launcher for one node."""
 
+from collections.abc import Sequence
+
 from trainshape.domain.errors import limit_exceeded
 from trainshape.launch.script import Rendezvous
 
@@ -7,8 +9,6 @@ from trainshape.launch.script import Rendezvous
 _MAX_ARGUMENT = 131_071
 
 ADVICE_WHEN_TOO_LARGE = "DeepSpeed's lists every host on every node, so use TORCHRUN"
-
-escape = list
 
 
 def environment(rendezvous: Rendezvous, node_rank: str) -> dict[str, str]:
@@ -28,5 +28,8 @@ def argv(rendezvous: Rendezvous, node_rank: str) -> list[str]:
         f"--node_rank={node_rank}",
         f"--master_addr={rendezvous.master_addr}",
         f"--master_port={rendezvous.master_port}",
-        "--",
     ]
+
+
+def run(command: Sequence[str]) -> list[str]:
+    return ["--module", "--", *command[1:]] if command[0] == "-m" else ["--", *command]

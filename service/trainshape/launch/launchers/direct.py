@@ -1,10 +1,10 @@
 """No launcher: the command runs once on each node, and starts that node's processes itself."""
 
+from collections.abc import Sequence
+
 from trainshape.launch.script import Rendezvous
 
 ADVICE_WHEN_TOO_LARGE = "shorten the command"
-
-escape = list
 
 
 def environment(rendezvous: Rendezvous, node_rank: str) -> dict[str, str]:
@@ -19,3 +19,7 @@ def environment(rendezvous: Rendezvous, node_rank: str) -> dict[str, str]:
 
 def argv(rendezvous: Rendezvous, node_rank: str) -> list[str]:
     return []
+
+
+def run(command: Sequence[str]) -> list[str]:
+    return ["python", *command] if command[0] == "-m" else list(command)

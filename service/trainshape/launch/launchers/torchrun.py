@@ -24,9 +24,10 @@ def argv(rendezvous: Rendezvous, node_rank: str) -> list[str]:
         "--rdzv-backend=static",
         f"--master-addr={rendezvous.master_addr}",
         f"--master-port={rendezvous.master_port}",
-        "--",  # Without it, a script's option such as `--m` is taken for an abbreviation.
     ]
 
 
-def escape(command: Sequence[str]) -> list[str]:
-    return [each.replace("$", "$$") if _MACRO.search(each) else each for each in command]
+def run(command: Sequence[str]) -> list[str]:
+    escaped = [each.replace("$", "$$") if _MACRO.search(each) else each for each in command]
+    # Without `--`, a script's option such as `--m` is taken for an abbreviation.
+    return ["--module", "--", *escaped[1:]] if command[0] == "-m" else ["--", *escaped]

@@ -27,6 +27,7 @@ from trainshape.wire.launch import read_launch
 _INLINE_BYTES = 4096
 _INLINE_LAUNCH_BYTES = 16_384
 _INLINE_POOL_BYTES = 2048
+_INLINE_POD_CHARACTERS = 1024
 _INLINE_HOSTS = 256
 _INLINE_SLOTS_PER_HOST = 99
 _INLINE_RANKS = 256
@@ -54,7 +55,7 @@ class PlanningService:
     async def propose_shapes(self, request: pb.ProposeShapesRequest, call: Call) -> bytes:
         job, count = read_proposing(request)
         view = await self._views.current()
-        needs = needs_of(job, await view.reference_for(call.caller.account), usual_node_sizes())
+        needs = needs_of(job, await view.reference_for(job.account), usual_node_sizes())
         return await self._pool.respond(plans.propose_shapes, needs, count, large=True)
 
     @rpc(Role.READER, Confinement.NOT_NEEDED, own_limits=True)
@@ -66,11 +67,11 @@ class PlanningService:
         script, selection = read_launch(request)
         large = is_large_pool(request.slots)
         resolve = functools.partial(self._pool.run, plans.slots_of, request.slots, large=large)
-        answer, slots = await self._launches.for_hosts(selection, resolve, call.request_id)
+        answer, slots, vendor = await self._launches.for_hosts(selection, resolve, call.request_id)
         ranks = answer.choices[0].version.snapshot.total_accelerators
         large = large or ranks > _INLINE_RANKS or call.request_bytes > _INLINE_LAUNCH_BYTES
         return await self._pool.respond(
-            plans.plan_launch, answer, slots, script, call.request_id, large=large
+            plans.plan_launch, answer, slots, script, vendor, call.request_id, large=large
         )
 
     @rpc(Role.READER, "job.account", own_limits=True)
@@ -82,6 +83,7 @@ class PlanningService:
         )
         ranks = answer.choices[0].version.snapshot.total_accelerators
         large = ranks > _INLINE_RANKS or call.request_bytes > _INLINE_LAUNCH_BYTES
+        large = large or len(options.pod_template) > _INLINE_POD_CHARACTERS
         return await self._pool.respond(
             plans.plan_job, answer, accelerator, script, options, call.request_id, large=large
         )
@@ -107,7 +109,8 @@ def is_large_pool(request: pb.ResolveSlotsRequest) -> bool:
     """Whether resolving it may hold up other calls. A few bytes can name a million slots."""
     if request.ByteSize() > _INLINE_POOL_BYTES or _WIDE_HOST.search(request.hostfile):
         return True
-    if any(host.slot_count > _INLINE_SLOTS_PER_HOST for host in request.pool):
+    counts = [request.default_slots, *(host.slot_count for host in request.pool)]
+    if max(counts) > _INLINE_SLOTS_PER_HOST:
         return True
     patterns = _PATTERN.findall(f"{request.hostfile} {request.include} {request.exclude}")
     return sum(max_hosts_in(each) for each in patterns if "[" in each) > _INLINE_HOSTS

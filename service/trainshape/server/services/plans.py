@@ -28,10 +28,10 @@ def resolve_slots(request: pb.ResolveSlotsRequest) -> pb.ResolveSlotsResponse:
 
 
 def plan_launch(
-    answer: Answer, hosts: slots.ResolvedSlots, script: launch.Script, request_id: str
+    answer: Answer, hosts: slots.ResolvedSlots, script: launch.Script, vendor: str, request_id: str
 ) -> pb.PlanLaunchResponse:
     version = answer.choices[0].version
-    plan = launch.plan_launch(version.name, version.snapshot, hosts, script)
+    plan = launch.plan_launch(version.name, version.snapshot, hosts, script, vendor)
     return write_launch(write_answer(answer, len(answer.choices) - 1, request_id), plan)
 
 
