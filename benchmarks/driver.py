@@ -2,13 +2,15 @@
 
 A Python gRPC client spends as much on a call as the server does, so on two cores it can neither
 saturate a server nor overload it. This one spends a few microseconds. It reads no headers: a call
-that was answered with a message succeeded, and any other failed.
+that was answered with a message succeeded, and any other failed. Like any gRPC client, it holds
+back the calls that are over the server's limit for a connection.
 """
 
 import select
 import socket
 import struct
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -17,6 +19,7 @@ SELECT_SHAPE = "/trainshape.v1.SelectionService/SelectShape"
 _DATA, _HEADERS, _RESET, _SETTINGS, _PING, _GOAWAY, _WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
 _END_STREAM = _ACK = 1
 _END_HEADERS = 4
+_MAX_CONCURRENT_STREAMS = 3
 _WINDOW = 2**30
 _MAX_WAIT_SECONDS = 60
 
@@ -26,6 +29,8 @@ class Tally:
     latencies: list[float] = field(default_factory=list)
     """Of the calls that succeeded, in seconds."""
     failure_latencies: list[float] = field(default_factory=list)
+    unsent: int = 0
+    """Calls that were still held back when the time was up."""
     response_bytes: int = 0
     seconds: float = 0
 
@@ -70,7 +75,9 @@ class Driver:
         self._outgoing += _frame(_WINDOW_UPDATE, 0, 0, struct.pack(">I", _WINDOW))
         self._incoming = b""
         self._may_send = 65_535
+        self._max_streams = 0  # Until the server's settings come.
         self._next_stream = 1
+        self._held_back: deque[float] = deque()
         self._started: dict[int, float] = {}
         self._answered: set[int] = set()
 
@@ -82,45 +89,35 @@ class Driver:
 
     def closed_loop(self, requests: Iterator[bytes], seconds: float, callers: int = 64) -> Tally:
         """Keep `callers` calls under way, until the time or the requests run out."""
-        return self._run(requests, seconds, lambda _elapsed, _sent: callers - len(self._started))
+
+        def due(_elapsed: float, _made: int) -> int:
+            return callers - len(self._started) - len(self._held_back)
+
+        return _run({self: due}, requests, seconds)[0]
 
     def open_loop(self, requests: Iterator[bytes], seconds: float, rate: float) -> Tally:
-        """Start `rate` calls a second, whether or not earlier ones have been answered."""
-        return self._run(requests, seconds, lambda elapsed, sent: int(elapsed * rate) - sent)
+        """Make `rate` calls a second, whether or not earlier ones have been answered."""
+        return open_loops({self: rate}, requests, seconds)[0]
 
-    def _run(self, requests, seconds, due) -> Tally:
-        tally, sent, began = Tally(), 0, time.perf_counter()
-        sending = True
-        while sending or self._started:
-            now = time.perf_counter()
-            if now - began > seconds + _MAX_WAIT_SECONDS:
-                raise TimeoutError(f"{len(self._started)} calls were never answered")
-            sending = sending and now - began < seconds
-            for _ in range(due(now - began, sent) if sending else 0):
-                if self._may_send < 2048:
-                    break
-                if (request := next(requests, None)) is None:
-                    sending = False
-                    break
-                self._start(request, now)
-                sent += 1
-            writers = [self._socket] if self._outgoing else []
-            readable, writable, _ = select.select([self._socket], writers, [], 0.0005)
-            if writable:
-                del self._outgoing[: self._socket.send(self._outgoing)]
-            if readable:
-                self._receive(tally)
-        tally.seconds = time.perf_counter() - began
-        return tally
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
-    def _start(self, request: bytes, now: float) -> None:
+    def _start_held_back(self, requests: Iterator[bytes]) -> bool:
+        """Returns whether there are more requests."""
+        while self._held_back and len(self._started) < self._max_streams and self._may_send > 2048:
+            if (request := next(requests, None)) is None:
+                return False
+            self._start(request, self._held_back.popleft())
+        return True
+
+    def _start(self, request: bytes, made_at: float) -> None:
         stream, self._next_stream = self._next_stream, self._next_stream + 2
         message = struct.pack(">BI", 0, len(request)) + request
         self._outgoing += _frame(_HEADERS, _END_HEADERS, stream, self._headers)
         self._outgoing += _frame(_DATA, _END_STREAM, stream, message)
         self._headers = self._indexed_headers
         self._may_send -= len(message)
-        self._started[stream] = now
+        self._started[stream] = made_at
 
     def _receive(self, tally: Tally) -> None:
         received = self._socket.recv(1 << 20)
@@ -143,8 +140,14 @@ class Driver:
                         now - started
                     )
                     self._answered.discard(stream)
-            elif kind in (_SETTINGS, _PING) and not flags & _ACK:
-                self._outgoing += _frame(kind, _ACK, 0, data[body:at] if kind == _PING else b"")
+            elif kind == _SETTINGS and not flags & _ACK:
+                settings = dict(struct.iter_unpack(">HI", data[body:at]))
+                self._max_streams = settings.get(
+                    _MAX_CONCURRENT_STREAMS, self._max_streams or 2**31
+                )
+                self._outgoing += _frame(kind, _ACK, 0)
+            elif kind == _PING and not flags & _ACK:
+                self._outgoing += _frame(kind, _ACK, 0, data[body:at])
             elif kind == _WINDOW_UPDATE and stream == 0:
                 self._may_send += int.from_bytes(data[body:at])
             elif kind == _GOAWAY:
@@ -153,3 +156,42 @@ class Driver:
         if taken:
             tally.response_bytes += taken
             self._outgoing += _frame(_WINDOW_UPDATE, 0, 0, struct.pack(">I", taken))
+
+
+def open_loops(
+    rates: dict[Driver, float], requests: Iterator[bytes], seconds: float
+) -> list[Tally]:
+    """`open_loop` on several connections at once, each at its own rate."""
+    dues = {
+        driver: lambda elapsed, made, rate=rate: int(elapsed * rate) - made
+        for driver, rate in rates.items()
+    }
+    return _run(dues, requests, seconds)
+
+
+def _run(dues, requests: Iterator[bytes], seconds: float) -> list[Tally]:
+    """Each driver's `due(elapsed, made)` says how many more calls it is to make now."""
+    tallies, made = {driver: Tally() for driver in dues}, dict.fromkeys(dues, 0)
+    began, sending = time.perf_counter(), True
+    while sending or any(driver._started for driver in dues):
+        now = time.perf_counter()
+        if now - began > seconds + _MAX_WAIT_SECONDS:
+            raise TimeoutError("some calls were never answered")
+        sending = sending and now - began < seconds
+        for driver, due in dues.items():
+            if sending:
+                count = due(now - began, made[driver])
+                made[driver] += count
+                driver._held_back += [now] * count
+                sending = driver._start_held_back(requests)
+        writers = [driver for driver in dues if driver._outgoing]
+        readable, writable, _ = select.select(dues, writers, [], 0.0005)
+        for driver in writable:
+            del driver._outgoing[: driver._socket.send(driver._outgoing)]
+        for driver in readable:
+            driver._receive(tallies[driver])
+    for driver, tally in tallies.items():
+        tally.seconds = time.perf_counter() - began
+        tally.unsent = len(driver._held_back)
+        driver._held_back.clear()
+    return list(tallies.values())

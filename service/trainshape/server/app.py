@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import grpc
@@ -10,12 +10,14 @@ from google.protobuf.descriptor import ServiceDescriptor
 
 from trainshape.catalog.demand import DemandRecorder
 from trainshape.catalog.follow import Follower
+from trainshape.catalog.history import mark_losses
 from trainshape.catalog.selector import Selector
 from trainshape.catalog.views import Views
 from trainshape.server.access.authentication import Authenticator
-from trainshape.server.admission.limits import Admission
+from trainshape.server.admission.rules import Admission
 from trainshape.server.rpc.pipeline import Pipeline
 from trainshape.server.rpc.policy import declared
+from trainshape.server.rpc.router import Router
 from trainshape.server.runtime import listener
 from trainshape.server.runtime.plan_pool import PlanPool
 from trainshape.server.services.catalog import CatalogService
@@ -25,6 +27,7 @@ from trainshape.server.services.standard import Health, add_reflection
 from trainshape.server.settings import Settings
 from trainshape.store.aio import AsyncDatabase
 from trainshape.store.database import Database
+from trainshape.telemetry.database import Reporter
 from trainshape.telemetry.logs import Logger
 from trainshape.telemetry.metrics import Metrics
 from trainshape.telemetry.traces import Traces
@@ -49,8 +52,9 @@ async def serving(
         if traces:
             stack.push_async_callback(asyncio.to_thread, traces.close)
         pipeline = Pipeline(Authenticator(settings, log), log, metrics, traces)
-        database = AsyncDatabase(Database(settings.database))
+        database = AsyncDatabase(Database(settings.database), Reporter(log, metrics))
         stack.push_async_callback(database.close)
+        await database.open()
         pool = PlanPool()
         stack.callback(pool.close)
 
@@ -66,17 +70,16 @@ async def serving(
 
         server = listener.create_server(settings)
         admission = Admission(settings)
-        for service, servicer in servicers.items():
-            _add_service(server, pipeline, service, servicer, admission)
-        add_reflection(server, _SERVICE_NAMES, admission.other_streams, pipeline)
-        health = Health(server, _SERVICE_NAMES, admission.other_streams)
+        server.add_generic_rpc_handlers([_router(servicers, pipeline, admission)])
+        add_reflection(server, _SERVICE_NAMES, pipeline)
+        health = Health(server, _SERVICE_NAMES)
         await health.report(database_is_up=True)
         address = listener.listen(server, settings)
         await server.start()
         background = [
-            asyncio.create_task(work)
-            for work in (follower.run(health.report), demand.run(), admission.backlog.run())
+            asyncio.create_task(work) for work in (follower.run(health.report), demand.run())
         ]
+        background.append(asyncio.create_task(mark_losses(database, clock, log)))
         try:
             yield address
         finally:
@@ -99,18 +102,13 @@ async def _drain(server: grpc.aio.Server, admission: Admission, seconds: float) 
     await stopping
 
 
-def _add_service(
-    server: grpc.aio.Server,
-    pipeline: Pipeline,
-    service: ServiceDescriptor,
-    servicer: object,
-    admission: Admission,
-) -> None:
-    handlers = {}
-    for method in service.methods:
-        serve, policy = declared(servicer, method)
-        limit = admission.limit_for(policy, is_stream=method.server_streaming)
-        handlers[method.name] = pipeline.handler(method, serve, policy, limit)
-    server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(service.full_name, handlers)]
-    )
+def _router(
+    servicers: Mapping[ServiceDescriptor, object], pipeline: Pipeline, admission: Admission
+) -> Router:
+    router = Router()
+    for service, servicer in servicers.items():
+        for method in service.methods:
+            serve, policy = declared(servicer, method)
+            limit, turns = admission.rules_for(policy, is_stream=method.server_streaming)
+            router.add(method, pipeline.handler(method, serve, policy, limit, turns), turns)
+    return router

@@ -1,61 +1,37 @@
-"""Limits on the calls that are under way."""
+"""Limits on the calls that are under way, shared fairly between callers."""
 
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from trainshape.domain.callers import Role
 from trainshape.domain.errors import Reason, ResourceExhausted
-from trainshape.server.admission.backlog import Backlog
-from trainshape.server.rpc.policy import Policy
-from trainshape.server.settings import Settings
+from trainshape.server.admission.queues import current_caller
 
 
 @dataclass
 class ConcurrencyLimit:
-    """Enter it for each call of one kind. A call over the limit is refused at once."""
+    """Enter it for each call of one kind. A call over the limit is refused at once.
+
+    A lone caller may use it all. A caller that then has less than an equal share still gets in,
+    up to twice the maximum in all, and those that have more are refused until their calls end.
+    """
 
     kind: str
     maximum: int
-    is_backlogged: Callable[[], bool] = lambda: False
     active: int = 0
+    _held: dict[str, int] = field(default_factory=dict)
 
     def __enter__(self) -> None:
-        if self.active >= self.maximum or self.is_backlogged():
+        caller = current_caller.get()
+        held = self._held.get(caller, 0)
+        if self.active >= self.maximum and (
+            held * len(self._held) >= self.maximum or self.active >= 2 * self.maximum
+        ):
             message = f"the server has {self.maximum:,} {self.kind} already; try again"
             raise ResourceExhausted(Reason.OVERLOADED, message)
+        self._held[caller] = held + 1
         self.active += 1
 
     def __exit__(self, *_error: object) -> None:
+        caller = current_caller.get()
         self.active -= 1
-
-
-class Admission:
-    """Readers have a limit of their own, so writes that wait for the lock can't crowd them out.
-
-    Create it right after its server.
-    """
-
-    def __init__(self, settings: Settings) -> None:
-        self.backlog = Backlog(settings.max_pending, self._long_lived)
-        self._readers = ConcurrencyLimit("calls", settings.max_pending, self.backlog.should_refuse)
-        self._operators = ConcurrencyLimit("writes and reports", settings.max_pending)
-        self._runs = ConcurrencyLimit("reports of runs", settings.max_pending)
-        self._watches = ConcurrencyLimit("watches", settings.max_watches)
-        self.other_streams = ConcurrencyLimit("streams", sys.maxsize)
-        """Health watches and reflection, which are only counted."""
-
-    @property
-    def calls_under_way(self) -> int:
-        return self._readers.active + self._operators.active + self._runs.active
-
-    def limit_for(self, policy: Policy, *, is_stream: bool) -> ConcurrencyLimit:
-        if is_stream:
-            return self._watches
-        if policy.reports_run:
-            return self._runs
-        return self._readers if policy.role is Role.READER else self._operators
-
-    def _long_lived(self) -> int:
-        limits = (self._operators, self._runs, self._watches, self.other_streams)
-        return sum(limit.active for limit in limits)
+        if held := self._held.pop(caller) - 1:
+            self._held[caller] = held

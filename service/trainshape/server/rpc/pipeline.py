@@ -18,6 +18,9 @@ from trainshape.domain.callers import Caller
 from trainshape.domain.errors import Internal, Reason, TrainshapeError
 from trainshape.server.access.authentication import Authenticator
 from trainshape.server.admission.limits import ConcurrencyLimit
+from trainshape.server.admission.queues import FairSemaphore, current_caller
+from trainshape.server.admission.rules import share_of
+from trainshape.server.admission.turns import Turns
 from trainshape.server.rpc.policy import Policy
 from trainshape.server.rpc.requests import request_reader
 from trainshape.telemetry.logs import Logger
@@ -29,6 +32,7 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _MAX_REQUEST_ID_CHARACTERS = 128
 _LARGE_REQUEST_BYTES = 32 * 1024
+_PARSING_THREADS = 3
 
 
 class Call(NamedTuple):
@@ -47,6 +51,7 @@ class Pipeline:
         self._log = log
         self._metrics = metrics
         self._traces = traces
+        self._parsers = FairSemaphore(_PARSING_THREADS)
         prefix = secrets.token_hex(6)
         self._new_ids = (f"{prefix}-{number}" for number in itertools.count(1))
 
@@ -56,6 +61,7 @@ class Pipeline:
         serve: Callable[..., Any],
         policy: Policy,
         limit: ConcurrencyLimit,
+        turns: Turns | None,
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         """Wrap `serve(request, call)`, which gives a message, its bytes, or a stream of messages.
 
@@ -66,9 +72,13 @@ class Pipeline:
         async def unary(
             payload: bytes, _context: Context, caller: Caller, request_id: str
         ) -> bytes:
+            is_large = len(payload) > _LARGE_REQUEST_BYTES
+            if turns and (turn := turns.take(is_large=is_large)):
+                await turn
             with limit:
-                if len(payload) > _LARGE_REQUEST_BYTES:
-                    request = await asyncio.to_thread(read, payload, caller)
+                if is_large:
+                    async with self._parsers.slot():
+                        request = await asyncio.to_thread(read, payload, caller)
                 else:
                     request = read(payload, caller)
                 response = await serve(request, Call(request_id, caller, len(payload)))
@@ -105,6 +115,7 @@ class Pipeline:
             try:
                 caller = await self._authenticator.identify(headers.get("authorization", ""))
                 policy.authorize(method, caller)
+                current_caller.set(share_of(caller, context))
                 return await body(request, context, caller, request_id)
             except asyncio.CancelledError:
                 expired = context.time_remaining() == 0

@@ -6,7 +6,7 @@ import ssl
 import grpc
 
 from trainshape.domain.errors import FailedPrecondition, Reason
-from trainshape.server.admission.backlog import core_limits
+from trainshape.server.admission.rules import core_limits
 from trainshape.server.settings import Settings, split_address
 from trainshape.wire.limits import MAX_MESSAGE_BYTES
 
@@ -14,7 +14,7 @@ from trainshape.wire.limits import MAX_MESSAGE_BYTES
 def create_server(settings: Settings) -> grpc.aio.Server:
     return grpc.aio.server(
         options=[
-            *core_limits(settings.max_pending),
+            *core_limits(settings),
             # With it on, a second server on the port starts without complaint and takes half
             # the calls. Only one server's own workers may share.
             ("grpc.so_reuseport", int(settings.workers > 1)),

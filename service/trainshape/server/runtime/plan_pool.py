@@ -16,11 +16,13 @@ from google.protobuf.message import Message
 
 from trainshape.domain.errors import Reason, Unavailable
 from trainshape.server.admission.limits import ConcurrencyLimit
+from trainshape.server.admission.queues import FairSemaphore
 from trainshape.server.runtime.children import Child, Pipe
 
 _Result = TypeVar("_Result")
 
-_PROCESSES = 2
+_PROCESSES = 3
+"""One caller may use two."""
 _MAX_PENDING = 16
 _NICENESS = 10
 
@@ -30,7 +32,7 @@ class PlanPool:
 
     def __init__(self) -> None:
         self._limit = ConcurrencyLimit("large plans", _MAX_PENDING)
-        self._semaphore = asyncio.Semaphore(_PROCESSES)
+        self._semaphore = FairSemaphore(_PROCESSES)
         self._children: set[Child] = set()
         self._idle: list[Child] = []
 
@@ -39,7 +41,7 @@ class PlanPool:
         if not large:
             return function(*arguments)
         with self._limit:
-            async with self._semaphore:
+            async with self._semaphore.slot():
                 # The first attempt may only have found that the process died while it was idle.
                 for _attempt in range(2):
                     with suppress(EOFError, OSError):

@@ -8,7 +8,6 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from trainshape.domain.callers import Role
-from trainshape.server.admission.limits import ConcurrencyLimit
 from trainshape.server.rpc.pipeline import Context, Pipeline
 from trainshape.server.rpc.policy import Confinement, Policy
 
@@ -18,12 +17,9 @@ _Status = health_pb2.HealthCheckResponse
 class Health(health.aio.HealthServicer):
     """`""` and each service follow the database. `liveness` doesn't: a restart wouldn't help."""
 
-    def __init__(
-        self, server: grpc.aio.Server, services: Sequence[str], streams: ConcurrencyLimit
-    ) -> None:
+    def __init__(self, server: grpc.aio.Server, services: Sequence[str]) -> None:
         super().__init__()
         self._services = services
-        self._streams = streams
         health_pb2_grpc.add_HealthServicer_to_server(self, server)
 
     async def report(self, database_is_up: bool) -> None:
@@ -31,22 +27,15 @@ class Health(health.aio.HealthServicer):
         for name in ("", *self._services):
             await self.set(name, _Status.SERVING if database_is_up else _Status.NOT_SERVING)
 
-    async def Watch(self, request: Any, context: Any) -> None:  # noqa: N802
-        with self._streams:
-            await super().Watch(request, context)
 
-
-def add_reflection(
-    server: grpc.aio.Server, services: Sequence[str], streams: ConcurrencyLimit, pipeline: Pipeline
-) -> None:
+def add_reflection(server: grpc.aio.Server, services: Sequence[str], pipeline: Pipeline) -> None:
     servicer: Any = reflection.aio.ReflectionServicer(
         [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
     )
 
     async def reflect(requests: Any, context: Context, *_call: object) -> None:
-        with streams:
-            async for response in servicer.ServerReflectionInfo(requests, context):
-                await context.write(response)
+        async for response in servicer.ServerReflectionInfo(requests, context):
+            await context.write(response)
 
     handler = grpc.stream_stream_rpc_method_handler(
         pipeline.guard(

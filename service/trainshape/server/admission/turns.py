@@ -1,0 +1,100 @@
+"""Callers take turns when calls come faster than a worker can serve them.
+
+`grpc.aio` hands calls over one at a time, so the excess would wait unseen in gRPC's core, first
+come, first served. To see it, calls go on in rounds. Between two rounds they only queue here,
+until gRPC has no more to hand over. The next round is then shared out between their callers.
+
+Refusing a call costs most of what serving it does, so refusing all the excess would leave no time
+to serve. Each round refuses a few, and the rest keep waiting. That fills their connection, whose
+client then holds further calls back at no cost to the server.
+"""
+
+import asyncio
+
+from trainshape.domain.errors import Reason, ResourceExhausted
+from trainshape.server.admission.limits import ConcurrencyLimit
+from trainshape.server.admission.queues import FairQueue, Turn, current_caller
+
+MAX_WAITING = 8192
+"""Here, and as many again in gRPC's core: together, about five seconds of selections."""
+
+_MAX_ROUND = 64
+_SERVED_PER_REFUSAL = 16
+# So that some calls are served even while they come faster than they can be queued.
+_MAX_QUEUED_BETWEEN_ROUNDS = 512
+# gRPC takes about four passes of the event loop from one call to the next that it holds. Counting
+# passes and not time, a worker that must share its core isn't taken for an idle one.
+_PASSES_TO_NEXT_CALL = 8
+_POLL_SECONDS = 0.001
+_MAX_POLLS = 50
+
+
+class Turns:
+    def __init__(self, limit: ConcurrencyLimit) -> None:
+        self._limit = limit
+        self._queue = FairQueue()
+        # Two rounds overlap, so that one is served while the other waits for the database.
+        self._round = min(max(limit.maximum // 2, 1), _MAX_ROUND)
+        self._left_in_round = self._round
+        self._call_is_coming = False
+        self._rounds: asyncio.Task[None] | None = None
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    def expect(self) -> None:
+        """gRPC has handed a call over, and is about to read its request."""
+        self._call_is_coming = True
+
+    def take(self, *, is_large: bool) -> Turn | None:
+        """None if the call may go on now. Otherwise its turn, which may raise a refusal."""
+        self._call_is_coming = False
+        if is_large:
+            return None  # Thousands of them would not fit in memory.
+        if self._left_in_round:
+            self._left_in_round -= 1
+            return None
+        self._rounds = self._rounds or asyncio.create_task(self._run_rounds())
+        return self._queue.join(current_caller.get())
+
+    async def _run_rounds(self) -> None:
+        while not self._left_in_round:
+            await self._queue_what_grpc_holds()
+            await self._wait_for_room()
+            excess = self.waiting - min(self._limit.maximum, MAX_WAITING // 2)
+            if excess > 0:
+                count = min(excess, max(self._round // _SERVED_PER_REFUSAL, 1))
+                self._queue.fail_longest(count, _overloaded)
+            self._left_in_round = self._round
+            while self._left_in_round and self._queue.wake_next() is not None:
+                self._left_in_round -= 1
+        self._rounds = None
+
+    async def _queue_what_grpc_holds(self) -> None:
+        enough = min(self.waiting + _MAX_QUEUED_BETWEEN_ROUNDS, MAX_WAITING)
+        most, idle_polls = self.waiting, 0
+        # An expected call may never come: its token may be refused, or its caller may have left.
+        while await self._is_call_coming() and self.waiting < enough and idle_polls < _MAX_POLLS:
+            await asyncio.sleep(_POLL_SECONDS)
+            idle_polls = 0 if self.waiting > most else idle_polls + 1
+            most = max(most, self.waiting)
+
+    async def _is_call_coming(self) -> bool:
+        for _ in range(_PASSES_TO_NEXT_CALL):
+            await asyncio.sleep(0)
+            if self._call_is_coming:
+                return True
+        return False
+
+    async def _wait_for_room(self) -> None:
+        """Not for long: if calls are stuck, the limit is to refuse the next ones."""
+        for _ in range(_MAX_POLLS):
+            if self._limit.active <= min(self._round, self._limit.maximum - self._round):
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _overloaded() -> ResourceExhausted:
+    message = "the server is overloaded, and no caller has more calls waiting than you; try again"
+    return ResourceExhausted(Reason.OVERLOADED, message)
