@@ -17,7 +17,6 @@ from tests.support.catalogs import (
 from tests.support.servers import LocalServer
 from trainshape.client import NotFound, NoTrainingConfiguration, PermissionDenied, Unauthenticated
 from trainshape.domain.callers import Caller, Role
-from trainshape.server.access.authentication import Authenticator
 from trainshape.server.access.tokens import new_token, read_tokens, token_digest
 from trainshape.server.rpc.policy import Policy
 from trainshape.server.services.catalog import CatalogService
@@ -31,7 +30,11 @@ MIN_ROLE = {
     "operator": "ExplainSelection ListDemand ListEvents WatchCatalog ExportCatalog",
     "editor": "CreateVersion ValidateVersion RevokeVersions ApplyCatalog",
 }
-CALLERS = [*(Caller(role.name.lower(), role) for role in Role), Caller("acme", Role.READER, "acme")]
+CALLERS = [
+    *(Caller(role.name.lower(), role) for role in Role),
+    Caller("acme", Role.READER, "acme"),
+    Caller("acme-ci", Role.EDITOR, "acme"),
+]
 TOKENS = {caller.name: new_token(caller) for caller in CALLERS}
 
 
@@ -51,8 +54,8 @@ def server(loop, new_database, tmp_path_factory):
         shape("rival/open-draft", base_model="rival/unreleased", evidence=None),
         shape("rival/pulled-draft", base_model="rival/unreleased", evidence=None),
         models=[
-            {"base_model": name, "num_attention_heads": 28}
-            for name in (MODEL, "rival/secret", "rival/unreleased")
+            {"base_model": name, "num_attention_heads": 28, "account": owner}
+            for name, owner in {MODEL: "", "rival/secret": "rival", "rival/unreleased": ""}.items()
         ],
     )
     editor.revoke_versions(names=[version_name("rival/pulled-draft")])
@@ -98,17 +101,12 @@ def test_so_does_one_that_names_an_account_field_it_lacks(start_server, monkeypa
         start_server()
 
 
-def test_an_rpc_that_cannot_confine_a_caller_refuses_one_that_has_an_account(server, monkeypatch):
-    """No token has both an account and a role above reader, so this one is made up."""
-
-    async def identify(*_arguments):
-        return Caller("acme", Role.EDITOR, "acme")
-
-    monkeypatch.setattr(Authenticator, "identify", identify)
+def test_an_rpc_that_cannot_confine_a_caller_refuses_one_that_has_an_account(server):
+    authorization = f"bearer {TOKENS['acme-ci'][0]}"
     for method in METHODS:
-        for_readers = method.name in MIN_ROLE["reader"].split()
-        expected = "INVALID_ARGUMENT" if for_readers else "PERMISSION_DENIED"
-        assert status_of(server, method, "") == expected, method.name
+        denied = method.name in ("ListDemand", "ListEvents", "WatchCatalog")
+        expected = "PERMISSION_DENIED" if denied else "INVALID_ARGUMENT"
+        assert status_of(server, method, authorization) == expected, method.name
 
 
 def test_health_needs_no_token_and_reflection_does(server, grpcurl):
@@ -175,7 +173,7 @@ ENTRY = f"- name: a\n  role: reader\n  sha256: '{'1' * 64}'\n"
         (ENTRY + "  acount: acme\n", ":1: an entry has the keys"),
         (ENTRY + "  role: editor\n", "at most once"),
         (ENTRY + "  account:\n", "leave it out"),
-        (ENTRY.replace("reader", "editor") + "  account: acme\n", "only a reader"),
+        (ENTRY.replace("reader", "operator") + "  account: acme\n", "only a reader or an editor"),
         (ENTRY.replace("reader", "admin"), "role must be"),
         (ENTRY.replace("1" * 64, "ts_the-token-itself"), "64 hex digits$"),
         (ENTRY * 2, ":4: this sha256 is listed twice"),
@@ -199,6 +197,7 @@ def test_a_check_treats_a_model_that_the_caller_may_not_see_as_unregistered(serv
         return str(as_caller(server, caller).check_shape(snapshot=tp8, model=model))
 
     assert "HEADS_TP" in findings("acme", MODEL)
+    assert "HEADS_TP" in findings("acme", "rival/unreleased")
     for name, model, sign in [
         ("rival/secret", None, "HEADS_TP"),
         ("mine", {"derived_from": "rival/secret"}, "HEADS_TP"),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from trainshape.catalog import confinement
 from trainshape.catalog.findings import newly_impossible, review_entries
 from trainshape.catalog.transaction import WriteOptions, transaction
 from trainshape.domain import names
@@ -24,6 +25,7 @@ def apply_catalog(
 ) -> Outcome:
     with transaction(session, options) as write:
         known = write.reader.reference()
+        confinement.check_entries(options.account, catalog, known, write.reader)
         catalog, reference, violations = check_catalog(catalog, known)
         refuse(violations)
         accelerators, accelerator_changes = _upserts(
@@ -37,6 +39,7 @@ def apply_catalog(
         warnings = list(
             _spelling_warnings(accelerators, known.accelerators, reference.accelerators)
         )
+        warnings += _owner_warnings(models, known.models)
 
         listed = [entry.name for entry in catalog.shapes]
         accounts = {names.account_of(name) for name in listed} if prune else set()
@@ -50,17 +53,22 @@ def apply_catalog(
             ),
         ]
         shapes = write.writer.load_shapes([*listed, *left_out, *on_changed_facts])
+        confinement.check_shapes(options.account, (shapes[name] for name in listed))
+        if options.account:
+            # Its prune passes over public shapes, and its models are nothing to other accounts'.
+            left_out = [name for name in left_out if not shapes[name].is_public]
+            on_changed_facts = [
+                name for name in on_changed_facts if names.account_of(name) == options.account
+            ]
 
         for name in left_out:
             shapes[name].prune()
         for entry in catalog.shapes:
-            model = reference.models.get(entry.snapshot.base_model)
-            warnings += _apply_shape(shapes[entry.name], entry, model)
+            warnings += _apply_shape(shapes[entry.name], entry, reference.models)
         warnings += review_entries(catalog.shapes, shapes, reference, strict)
         stored: list[Version] = []
         for shape in (shapes[name] for name in sorted(set(on_changed_facts))):
-            for name in {each.snapshot.base_model for each in shape.stored} & corrected.keys():
-                shape.follow_model(corrected[name])
+            _follow_models(shape, corrected)
             stored += shape.versions[: len(shape.stored)]
         warnings += newly_impossible(stored, known, reference)
         outcome = write.finish(
@@ -82,12 +90,15 @@ def _upserts(
     ]
 
 
-def _apply_shape(shape: Shape, entry: CatalogShape, model: Model | None) -> Iterator[str]:
+def _apply_shape(shape: Shape, entry: CatalogShape, models: Mapping[str, Model]) -> Iterator[str]:
     """Yields warnings, wherever the shape ends up other than the file says."""
+    model = models.get(entry.snapshot.base_model)
     version = shape.add(entry.snapshot, digest_of(entry.snapshot), model)
-    if entry.public is not None:
+    if entry.public is not None and entry.public != version.public:
         shape.set_public(entry.public)
-    elif version.public:
+        # Only a private shape shows the facts of a model that has an owner.
+        _follow_models(shape, models)
+    elif entry.public is None and version.public:
         yield f"{shape.name} stays public, though the file doesn't say so; state public in it"
     if version.pruned:
         shape.undo_prune()
@@ -106,6 +117,22 @@ def _apply_shape(shape: Shape, entry: CatalogShape, model: Model | None) -> Iter
             f"{latest.name} is still selected, though the file gives its shape no evidence; "
             f"to withdraw it, run `trainshape revoke {latest.name}`"
         )
+
+
+def _follow_models(shape: Shape, models: Mapping[str, Model]) -> None:
+    for name in {each.snapshot.base_model for each in shape.versions}:
+        if model := models.get(name):
+            shape.follow_model(model)
+
+
+def _owner_warnings(changed: Sequence[Model], known: Mapping[str, Model]) -> Iterator[str]:
+    for model in changed:
+        before = known.get(model.base_model)
+        if before and before.account and not model.account:
+            yield (
+                f"{quote(model.base_model)} belonged to {before.account}, and will be visible to "
+                "every account; state its account to keep it private"
+            )
 
 
 def _spelling_warnings(

@@ -19,10 +19,10 @@ def create_version(
 ) -> Outcome:
     names.check_shape(parent, "parent")
     with transaction(session, options) as write:
-        reference = write.reader.reference()
+        (shape,) = write.load_shapes([parent]).values()
+        reference = write.reader.reference().seen_by(names.account_of(parent))
         snapshot, violations = reference.check_snapshot(snapshot, "snapshot")
         refuse(violations)
-        (shape,) = write.writer.load_shapes([parent]).values()
         model = reference.models.get(snapshot.base_model)
         version = shape.add(snapshot, digest_of(snapshot), model)
         warnings = _review(snapshot, reference, is_new=version.number > len(shape.stored))
@@ -35,10 +35,11 @@ def validate_version(
     shape_name, number = names.parse_version(name, "name")
     refuse(evidence_violations(evidence, "evidence"))
     with transaction(session, options) as write:
-        (shape,) = write.writer.load_shapes([shape_name]).values()
+        (shape,) = write.load_shapes([shape_name]).values()
         is_new = not shape.find(number).validate_revision
         version = shape.validate(number, evidence, reinstate=reinstate)
-        warnings = _review(version.snapshot, write.reader.reference(), is_new=is_new)
+        reference = write.reader.reference().seen_by(version.account)
+        warnings = _review(version.snapshot, reference, is_new=is_new)
         return write.finish([shape])._replace(version=version, warnings=warnings)
 
 
@@ -58,12 +59,13 @@ def revoke_versions(
     wanted = [names.parse_version(name, "names") for name in version_names]
     with transaction(session, options) as write:
         if not wanted:
-            listing = Listing(filter=parse_filter(filter, write.reader.accelerators()))
+            parsed = parse_filter(filter, write.reader.accelerators())
+            listing = Listing(filter=parsed, private_to=options.account)
             wanted = [(each.shape, each.number) for each in write.reader.versions(listing)]
         numbers: dict[str, list[int | None]] = {}
         for shape_name, number in wanted:
             numbers.setdefault(shape_name, []).append(number)
-        shapes = write.writer.load_shapes(numbers).values()
+        shapes = write.load_shapes(numbers).values()
         for shape in shapes:
             shape.revoke(numbers[shape.name], reason)
         return write.finish(shapes)

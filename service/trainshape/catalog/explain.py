@@ -1,8 +1,10 @@
 """Why a job gets what it gets, now or at an earlier revision."""
 
 from trainshape.catalog.replay import Replay
+from trainshape.domain.callers import Caller
 from trainshape.domain.catalogs import Reference
 from trainshape.domain.changes import check_revision
+from trainshape.domain.errors import PermissionDenied, Reason
 from trainshape.domain.jobs import Job, canonical_job, criteria_of
 from trainshape.domain.spelling import ModelNames
 from trainshape.selection.constraints import failures
@@ -10,31 +12,38 @@ from trainshape.selection.diagnosis import Explanation, nearest_first
 from trainshape.selection.hints import Hint, hints
 from trainshape.selection.ranking import Answer, Verdict
 from trainshape.store.database import Session
+from trainshape.store.history import check_not_lost
 from trainshape.store.reader import Reader
 
 
-def explain(session: Session, job: Job, revision: int | None) -> Explanation:
+def explain(session: Session, job: Job, revision: int | None, caller: Caller) -> Explanation:
     reader = Reader(session)
-    if revision is not None:
+    if revision is not None and revision != reader.revision:
+        if caller.account:
+            # It would show what was public then, and has been made private since.
+            message = "a token that has an account may explain only the newest revision"
+            raise PermissionDenied(Reason.ACCOUNT_NOT_ALLOWED, message)
+        check_not_lost(session, revision, "revision")
         check_revision(revision, reader.revision, "revision")
         reader = Reader(session, revision)
     replay = Replay(reader)
     job = canonical_job(job, replay.reference.accelerators)
     criteria = criteria_of(job, replay.reference)
     choices = replay.choices(job)
-    related = replay.related(criteria)
+    related = list(filter(caller.may_see, replay.related(criteria)))
     judged = (Verdict(version, failures(criteria, version)) for version in related)
     verdicts = [Verdict(choice.version, []) for choice in choices]
     verdicts += nearest_first(job, (verdict for verdict in judged if verdict.failed))
     found = [] if choices else hints(criteria, related, lambda job: bool(replay.choice(job)))
-    similar = "" if related else _similar_model(reader, replay.reference, job)
+    similar = "" if related else _similar_model(reader, replay.reference, job, caller)
     if similar and replay.choice(respelt := job._replace(base_model=similar, model=None)):
         found.append(Hint(f"available for the model {similar}", respelt))
     return Explanation(Answer(choices, reader.revision), verdicts, found, similar)
 
 
-def _similar_model(reader: Reader, reference: Reference, job: Job) -> str:
-    if job.base_model in reference.models:
+def _similar_model(reader: Reader, reference: Reference, job: Job, caller: Caller) -> str:
+    models = reference.seen_by(job.account).models
+    if job.base_model in models:
         return ""
     # Not every model that has a shape is registered.
-    return ModelNames({*reference.models, *reader.models_named_for("")}).nearest(job.base_model)
+    return ModelNames({*models, *reader.models_named_for(caller.account)}).nearest(job.base_model)

@@ -24,7 +24,8 @@ def review_entries(
             if is_new or (
                 version.validate_revision and not shape.stored[version.number - 1].validate_revision
             ):
-                refused, warned = review(version.snapshot, reference, strict=strict and is_new)
+                seen = reference.seen_by(version.account)
+                refused, warned = review(version.snapshot, seen, strict=strict and is_new)
                 violations += as_violations(refused, f"catalog.shapes[{index}].")
                 warnings += [f"{each} ({version.name})" for each in warned]
     refuse(violations)
@@ -39,8 +40,11 @@ def newly_impossible(versions: Iterable[Version], before: Reference, after: Refe
 def _new_faults(versions: Iterable[Version], before: Reference, after: Reference) -> Iterator[str]:
     # Older versions too: a pin selects them, and a revocation falls back on them.
     for version in versions:
-        if version.state is not State.REVOKED and (faults := faults_of(version.snapshot, after)):
-            known = {each.code for each in faults_of(version.snapshot, before)}
+        snapshot, account = version.snapshot, version.account
+        if version.state is State.REVOKED:
+            continue
+        if faults := faults_of(snapshot, after.seen_by(account)):
+            known = {each.code for each in faults_of(snapshot, before.seen_by(account))}
             for fault in faults:
                 if fault.code not in known:
                     yield f"{fault} ({version.name} is still in use; revoke it)"

@@ -18,11 +18,13 @@ def impact_of(
     models: Sequence[Model],
     accelerators: Sequence[Accelerator],
     now: int,
+    account: str,
 ) -> list[ImpactedJob]:
     """Compare `reader`'s revision with the next one, which its transaction has saved.
 
     `versions` are the old and new forms of those that changed. Only jobs that could get one of
-    them, or a version whose model's or accelerator's facts changed, are read.
+    them, or a version whose model's or accelerator's facts changed, are read. With `account`,
+    only its own jobs count.
     """
     before, after = Replay(reader), Replay(Reader(reader.session, reader.revision + 1))
     known = [*before.reference.models.values(), *after.reference.models.values()]
@@ -39,5 +41,6 @@ def impact_of(
         compatible_models=with_descendants(of_those_types, known),
         model_types=types,
     )
-    jobs = (ImpactedJob(each, before.choice(each.job), after.choice(each.job)) for each in touched)
+    seen = (each for each in touched if account in ("", each.job.account))
+    jobs = (ImpactedJob(each, before.choice(each.job), after.choice(each.job)) for each in seen)
     return [job for job in jobs if job.before != job.after]

@@ -4,6 +4,7 @@ import functools
 from bisect import bisect_left
 
 from trainshape.checks.review import faults_of
+from trainshape.domain import names
 from trainshape.domain.catalogs import Reference
 from trainshape.domain.jobs import (
     Criteria,
@@ -26,7 +27,8 @@ class Lookup:
     def __init__(self, reader: Reader) -> None:
         self.reference = reader.reference()
         self._limits = reader.context_lengths(), reader.lora_ranks()
-        self._faults: dict[str, Faults] = {}
+        self._faults: dict[str | tuple[str, str], Faults] = {}
+        """By digest, and also by who sees them where the model or an ancestor has an owner."""
         prepare = functools.partial(_prepare, self.reference, *self._limits)
         self._prepare = functools.lru_cache(_MAX_PREPARED_JOBS)(prepare)
 
@@ -42,12 +44,22 @@ class Lookup:
     def shared_filter(self, criteria: Criteria) -> Criteria:
         return _shared_filter(criteria, *self._limits)
 
-    def faults(self, version: Version) -> Faults:
-        """Found when asked for, not stored: they follow the facts, and each release's rules."""
+    def faults(self, account: str, version: Version) -> Faults:
+        """By the facts that a job of this account sees; without one, that the version's does.
+
+        Found when asked for, not stored: they follow the facts, and each release's rules.
+        """
         found = self._faults.get(version.digest)
-        if found is None:
-            found = self._faults[version.digest] = faults_of(version.snapshot, self.reference)
-        return found
+        if found is not None:
+            return found
+        owners = self.reference.owners_of(version.snapshot.base_model)
+        viewer = account or version.account
+        if viewer not in owners:
+            viewer = names.NOBODY
+        key = (version.digest, viewer) if owners else version.digest
+        if key not in self._faults:
+            self._faults[key] = faults_of(version.snapshot, self.reference.seen_by(viewer))
+        return self._faults[key]
 
 
 def _prepare(

@@ -13,6 +13,7 @@ from trainshape.domain.filters import parse_filter
 from trainshape.domain.lifecycle import standing_version, version_not_found
 from trainshape.domain.models import Model
 from trainshape.domain.versions import State, Version
+from trainshape.store.history import check_not_lost
 from trainshape.store.reader import Cell, Listing, Reader
 
 _LAST_POSITION = 2**31 - 1
@@ -45,29 +46,35 @@ def list_versions(
         caller.account,
         *_parse_order(order_by),
     )
-    pager = Pager(page, "versions", parent, filter, order_by)
+    pager = Pager(reader, page, "versions", parent, filter, order_by)
     return pager.page(list(reader.versions(listing, pager.after, pager.size + 1)), listing.key_of)
 
 
 def list_accelerators(reader: Reader, page: PageRequest) -> Page[Accelerator]:
-    pager = Pager(page, "accelerators")
+    pager = Pager(reader, page, "accelerators")
     found = sorted(reader.accelerators().by_type.items())
     rest = [each for name, each in found if [name] > pager.after]
     return pager.page(rest, lambda accelerator: [accelerator.accelerator_type])
 
 
 def list_models(reader: Reader, page: PageRequest, caller: Caller) -> Page[Model]:
-    pager = Pager(page, "models")
-    rest = [model for name, model in reader.reference().models.items() if [name] > pager.after]
+    pager = Pager(reader, page, "models")
+    models = reader.reference().seen_by(caller.account).models
+    rest = [model for name, model in models.items() if [name] > pager.after]
     if caller.account:
-        visible = reader.models_named_for(caller.account)
-        rest = [model for model in rest if model.base_model in visible]
+        # A catalog may hold fine-tunes that nobody has given an owner. Don't advertise them.
+        named = reader.models_named_for(caller.account)
+        rest = [model for model in rest if model.account or model.base_model in named]
     return pager.page(rest, lambda model: [model.base_model])
 
 
-def list_events(reader: Reader, after_revision: int, page: PageRequest) -> Page[Event]:
+def list_events(
+    reader: Reader, after_revision: int, time: int | None, page: PageRequest
+) -> Page[Event]:
     check_not_negative("after_revision", after_revision)
-    pager = Pager(page, "events", after_revision)
+    pager = Pager(reader, page, "events", after_revision)
+    if not pager.after:
+        check_not_lost(reader.session, after_revision, "after_revision", time)
     revision, position = pager.after or (after_revision, _LAST_POSITION)
     return pager.page(
         reader.events(revision, position, pager.size + 1),
@@ -81,17 +88,22 @@ def coverage(reader: Reader, account: str) -> list[Cell]:
     return reader.coverage(account)
 
 
-def export_catalog(reader: Reader) -> Catalog:
-    """Snapshots are as they were written, so applying the result makes no new version."""
+def export_catalog(reader: Reader, account: str = "") -> Catalog:
+    """Snapshots are as they were written, so applying the result makes no new version.
+
+    With `account`, it has only what an editor that is confined to it may write.
+    """
     shapes = []
-    for shape, versions in groupby(reader.versions(Listing()), lambda version: version.shape):
+    listing = Listing(private_to=account)
+    for shape, versions in groupby(reader.versions(listing), lambda version: version.shape):
         reader.session.raise_if_abandoned()
         if version := standing_version(list(versions)):
             shapes.append(CatalogShape(shape, version.public, version.snapshot, version.evidence))
     shapes.sort(key=lambda shape: shape.name)
     reference = reader.reference()
-    accelerators = list(reference.accelerators.stated.values())
-    return Catalog(accelerators, list(reference.models.values()), shapes)
+    accelerators = [] if account else list(reference.accelerators.stated.values())
+    models = [model for model in reference.models.values() if account in ("", model.account)]
+    return Catalog(accelerators, models, shapes)
 
 
 def _parse_order(order_by: str) -> tuple[bool, bool]:

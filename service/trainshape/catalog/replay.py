@@ -27,7 +27,7 @@ class Replay:
         self._reader.session.raise_if_abandoned()
         criteria = criteria_of(job, self.reference)
         versions = self._fitting(self._lookup.shared_filter(criteria))
-        return rank(criteria, versions, self._lookup.faults)[0]
+        return rank(criteria, versions, functools.partial(self._lookup.faults, job.account))[0]
 
     def choice(self, job: Job) -> str:
         """The name of the version that the job gets; empty for a miss."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from trainshape.catalog import confinement
 from trainshape.catalog.impact import impact_of
 from trainshape.domain.accelerators import Accelerator
 from trainshape.domain.changes import Change, Outcome
@@ -12,6 +13,7 @@ from trainshape.domain.lifecycle import Shape
 from trainshape.domain.models import Model
 from trainshape.domain.versions import Version
 from trainshape.store.database import Session
+from trainshape.store.history import check_writable
 from trainshape.store.reader import Reader
 from trainshape.store.writer import Writer
 
@@ -21,13 +23,22 @@ class WriteOptions(NamedTuple):
     now: int
     expected_revision: int | None = None
     dry_run: bool = False
+    account: str = ""
+    """Set for a writer that is confined to one account."""
 
 
 class Transaction:
     def __init__(self, session: Session, options: WriteOptions) -> None:
         self.writer = Writer(session, options.now)
+        check_writable(session, self.writer.before)
         self.reader = Reader(session, self.writer.before.revision)
         self._options = options
+
+    def load_shapes(self, shape_names: Iterable[str]) -> dict[str, Shape]:
+        """Working copies of shapes, or a refusal if the writer may not change one of them."""
+        shapes = self.writer.load_shapes(shape_names)
+        confinement.check_shapes(self._options.account, shapes.values())
+        return shapes
 
     def finish(
         self,
@@ -51,9 +62,11 @@ class Transaction:
         # A dry run really writes, and rolls back: its answers come from the code that serves.
         self.writer.save(accelerators, models, edited, changes, options.actor)
         if options.dry_run:
-            impact = impact_of(self.reader, replaced + edited, models, accelerators, options.now)
+            touched = replaced + edited, models, accelerators
+            impact = impact_of(self.reader, *touched, options.now, options.account)
             return Outcome(self.reader.revision, changes, impact)
         self.reader.session.commit()
+        self.reader.session.witness.saw(self.writer.after)
         return Outcome(self.writer.after.revision, changes)
 
 

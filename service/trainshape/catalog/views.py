@@ -1,5 +1,6 @@
 """A replica's cache of rows, keyed by revision, and so never stale."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import TypeAlias
@@ -15,7 +16,7 @@ from trainshape.domain.versions import Version
 from trainshape.selection.ranking import Choice, Verdict, rank
 from trainshape.store import candidates
 from trainshape.store.aio import AsyncDatabase, Lane
-from trainshape.store.database import Query, Session
+from trainshape.store.database import Query
 from trainshape.store.reader import Reader
 from trainshape.telemetry.metrics import Metrics
 
@@ -23,7 +24,6 @@ _Key: TypeAlias = tuple[Callable[[int, Criteria], Query], Criteria]
 
 MAX_CACHED_ROWS = 40_000
 """About 80 MB."""
-_MAX_CACHED_ACCOUNTS = 64
 _LOOKUP_TIMEOUT_SECONDS = 10
 
 
@@ -41,8 +41,6 @@ class View:
         self._reading_lookup = SharedReads[None, Lookup]()
         self._cached = LRUCache[_Key, list[Version]](MAX_CACHED_ROWS, _cost_in_rows)
         self._reading = SharedReads[_Key, list[Version]]()
-        self._visible = LRUCache[str, Reference](_MAX_CACHED_ACCOUNTS)
-        self._reading_visible = SharedReads[str, Reference]()
 
     async def lookup(self) -> Lookup:
         if self._lookup is None:
@@ -54,14 +52,11 @@ class View:
         lookup = self._lookup or await self.lookup()
         criteria, shared = lookup.prepare(job)
         versions = await self._versions((candidates.fitting_versions, shared))
-        return criteria, *rank(criteria, versions, lookup.faults)
+        return criteria, *rank(criteria, versions, functools.partial(lookup.faults, job.account))
 
     async def reference_for(self, account: str) -> Reference:
-        """The accelerators, and the models that a caller confined to this account may see."""
-        if not account:
-            return (await self.lookup()).reference
-        visible = self._visible.get(account)
-        return visible or await self._reading_visible.get(account, self._read_visible)
+        """The accelerators, and the models that this account may see."""
+        return (await self.lookup()).reference.seen_by(account)
 
     async def related(self, criteria: Criteria) -> list[Version]:
         return await self._versions((candidates.related_versions, related_filter(criteria)))
@@ -82,16 +77,6 @@ class View:
             _LOOKUP_TIMEOUT_SECONDS,
         )
 
-    async def _read_visible(self, account: str) -> Reference:
-        reference = (await self.lookup()).reference
-
-        def read(session: Session) -> Reference:
-            return reference.restricted_to(Reader(session, self.revision).models_named_for(account))
-
-        visible = await self._database.run(Lane.QUERY, read, _LOOKUP_TIMEOUT_SECONDS)
-        self._visible[account] = visible
-        return visible
-
     async def _read_versions(self, key: _Key) -> list[Version]:
         query, criteria = key
         self._cached[key] = versions = await self._database.versions(query(self.revision, criteria))
@@ -109,12 +94,14 @@ class Views:
     def __init__(self, database: AsyncDatabase, metrics: Metrics) -> None:
         self._database = database
         self._metrics = metrics
+        self._history_changes = 0
         self.newest: View | None = None
 
     async def current(self) -> View:
         """A view with every write that was acknowledged before this call, on any replica."""
         asked_at = time.monotonic()
         head = await self._database.head()
+        self._drop_old_history()
         view = self.newest
         if view is None or view.head != head:
             view = self.newest = View(head, self._database, self._metrics)
@@ -123,5 +110,15 @@ class Views:
         return view
 
     def confirmed_within(self, seconds: float) -> View | None:
+        self._drop_old_history()
         view = self.newest
         return view if view and time.monotonic() - view.confirmed_at <= seconds else None
+
+    def _drop_old_history(self) -> None:
+        """After a failover or a restore that lost revisions, nothing cached may carry over.
+
+        So if `newest` is left standing, the database's revision descends from it.
+        """
+        if self._history_changes != self._database.witness.changes:
+            self._history_changes = self._database.witness.changes
+            self.newest = None

@@ -1,8 +1,9 @@
-"""`serve`, `migrate`, `copy` and `token`: running the service."""
+"""`serve`, `migrate`, `copy`, `lost` and `token`: running the service."""
 
 import shlex
 import shutil
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Literal
@@ -77,12 +78,31 @@ def copy(
     print(f"Copied {source.name} to {target.name}, at revision {revision}.")
 
 
+def lost(
+    first: Annotated[int, typer.Argument(help="The first revision that the database lacks.")],
+    last: Annotated[int, typer.Argument(help="The last one that any caller may have seen.")],
+    database: DatabaseUrl = Settings.database,
+) -> None:
+    """After a restore: make callers that hold a lost revision's number get an error.
+
+    Example: trainshape lost 41 57 --database postgresql://trainshape@db/trainshape
+    """
+    from trainshape.store import schema
+    from trainshape.store.database import Database
+
+    with closing(Database(database)) as opened:
+        revision = schema.mark_lost(opened, first, last, time.time_ns() // 1000)
+    print(f"Revisions {first} to {last} are marked as lost. The catalog is at revision {revision}.")
+
+
 def token(
     name: Annotated[str, typer.Argument(help="Who holds it; events name it as their actor.")],
     role: Annotated[
         Literal["reader", "operator", "editor"], typer.Option(help="What it may do.")
     ] = "reader",
-    account: Annotated[str | None, typer.Option(help="Confine a reader to this account.")] = None,
+    account: Annotated[
+        str | None, typer.Option(help="Confine a reader or an editor to this account.")
+    ] = None,
     tokens: Annotated[
         Path | None, typer.Option(help="Add the entry to this file, and print only the token.")
     ] = None,

@@ -21,7 +21,7 @@ class Caller(NamedTuple):
     name: str
     role: Role
     account: str = ""
-    """Set for a reader that is confined to one account."""
+    """Set for a reader or an editor that is confined to one account."""
 
     def acting_as(self, account: str) -> str:
         """The account that a request is for, given the one that it names (or none)."""
@@ -57,8 +57,8 @@ def caller_from_claims(name: object, role: object, account: object) -> Caller:
         return caller
     if not (isinstance(account, str) and re.fullmatch(ID_PATTERN, account)):
         raise _invalid(f"account must match {ID_PATTERN}; leave it out to act for any account")
-    if caller.role is not Role.READER:
-        raise _invalid("only a reader may have an account")
+    if caller.role is Role.OPERATOR:
+        raise _invalid("only a reader or an editor may have an account")
     return caller._replace(account=account)
 
 

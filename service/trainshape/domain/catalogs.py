@@ -1,5 +1,6 @@
 """A catalog as a file states it, and the checks that it must pass before it is applied."""
 
+import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -9,13 +10,14 @@ from cachetools import LRUCache
 from trainshape.domain import names
 from trainshape.domain.accelerators import Accelerator, AcceleratorDirectory, spelling_key
 from trainshape.domain.errors import InvalidArgument, Reason, Violation, quote
-from trainshape.domain.models import Model, ancestors, merged
+from trainshape.domain.models import Model, ancestors, merged, visible_models
 from trainshape.domain.records import Record
 from trainshape.domain.snapshots import Evidence, Snapshot, evidence_violations, snapshot_violations
 from trainshape.domain.spelling import ModelNames
 
 MAX_SHAPES = 100_000
 _MAX_REMEMBERED_REFUSALS = 256
+_MAX_REMEMBERED_ACCOUNTS = 64
 
 
 class CatalogShape(Record, frozen=True):
@@ -29,6 +31,31 @@ class Catalog(NamedTuple):
     accelerators: Sequence[Accelerator] = ()
     models: Sequence[Model] = ()
     shapes: Sequence[CatalogShape] = ()
+
+
+class _Suggestions:
+    """What a misspelt model may be. Accounts share the index of the names that all may see."""
+
+    def __init__(self, models: Mapping[str, Model], packaged: Mapping[str, Model]) -> None:
+        self._models = models
+        self._packaged = packaged
+
+    def nearest(self, name: str, account: str) -> str:
+        if not account:
+            return self._all.nearest(name)
+        own = self._by_owner.get(account)
+        return (own and own.nearest(name)) or self._by_owner[""].nearest(name)
+
+    @functools.cached_property
+    def _all(self) -> ModelNames:
+        return ModelNames({*self._models, *self._packaged})
+
+    @functools.cached_property
+    def _by_owner(self) -> dict[str, ModelNames]:
+        owned = {"": set(self._packaged)}
+        for model in self._models.values():
+            owned.setdefault(model.account, set()).add(model.base_model)
+        return {owner: ModelNames(found) for owner, found in owned.items()}
 
 
 class Reference:
@@ -46,6 +73,26 @@ class Reference:
         # Finding likely types for an error is slow, and a file may repeat a bad spelling.
         self._refusals = LRUCache[str, InvalidArgument](_MAX_REMEMBERED_REFUSALS)
         self._facts: dict[str, Model] = {}
+        self._suggestions = _Suggestions(models, self.packaged_models)
+        self._account = ""
+        self._views = LRUCache[str, Reference](_MAX_REMEMBERED_ACCOUNTS)
+
+    def seen_by(self, account: str) -> "Reference":
+        """As if the models of other accounts were unregistered. An empty account sees all."""
+        if account in ("", self._account):
+            return self
+        view = self._views.get(account)
+        if view is None:
+            view = self._views[account] = copy.copy(self)
+            view.models, view._account = visible_models(self.models, account), account
+            view._facts, view._views = {}, LRUCache(_MAX_REMEMBERED_ACCOUNTS)
+        return view
+
+    def owners_of(self, name: str) -> set[str]:
+        """Who owns this model or an ancestor. All other accounts see the same facts for it."""
+        model = self.models.get(name)
+        lineage = [model, *map(self.models.get, ancestors(model, self.models))] if model else []
+        return {each.account for each in lineage if each and each.account}
 
     def facts(self, name: str, stated: Model | None = None) -> Model:
         """All that a check knows of a model: its own facts, the packaged ones, its ancestors'.
@@ -64,18 +111,9 @@ class Reference:
             self._facts[name] = facts
         return facts
 
-    def restricted_to(self, visible: Iterable[str]) -> "Reference":
-        """As if only these models were registered. They keep the facts that they inherit."""
-        models = {name: self.facts(name) for name in visible if name in self.models}
-        return Reference(self.accelerators, models, self.packaged_models)
-
     def similar_model(self, name: str) -> str:
         """The known model that an unregistered name may be a misspelling of, if there is one."""
-        return "" if name in self.models else self._model_names.nearest(name)
-
-    @functools.cached_property
-    def _model_names(self) -> ModelNames:
-        return ModelNames({*self.models, *self.packaged_models})
+        return "" if name in self.models else self._suggestions.nearest(name, self._account)
 
     def check_snapshot(self, snapshot: Snapshot, path: str) -> tuple[Snapshot, list[Violation]]:
         """The snapshot with canonical spellings, and everything for which any write refuses it."""
@@ -140,7 +178,12 @@ def check_catalog(catalog: Catalog, known: Reference) -> CheckedCatalog:
             names.check_shape(shape.name, "name")
         except InvalidArgument as error:
             violations.append(Violation(f"{path}.name", error.message, error.reason))
-        snapshot, found = reference.check_snapshot(shape.snapshot, f"{path}.snapshot")
+            account = names.NOBODY
+        else:
+            account = names.account_of(shape.name)
+        snapshot, found = reference.seen_by(account).check_snapshot(
+            shape.snapshot, f"{path}.snapshot"
+        )
         violations += found
         if shape.evidence is not None:
             violations += evidence_violations(shape.evidence, f"{path}.evidence")
@@ -195,6 +238,11 @@ def _model_violations(listed: Sequence[Model], models: Mapping[str, Model]) -> I
         path = f"catalog.models[{index}]"
         if not model.base_model.strip():
             yield Violation(f"{path}.base_model", "is required", Reason.INVALID_MODEL)
+        if model.account:
+            try:
+                names.check_account(model.account, "account")
+            except InvalidArgument as error:
+                yield Violation(f"{path}.account", error.message, Reason.INVALID_MODEL)
         for field, fact in model.stated().items():
             if isinstance(fact, int) and fact < 0:
                 yield Violation(f"{path}.{field}", "must not be negative", Reason.INVALID_MODEL)
@@ -211,7 +259,10 @@ def _on_a_cycle(models: Mapping[str, Model]) -> set[str]:
         while name in models and name not in visited:
             visited.add(name)
             walk.append(name)
-            name = models[name].derived_from
+            child = models[name]
+            # To its child, another account's model is unregistered, and so has no parent.
+            parent = models.get(child.derived_from)
+            name = parent.base_model if parent and parent.is_visible_to(child.account) else ""
         if name in walk:
             cyclic.update(walk[walk.index(name) :])
     return cyclic

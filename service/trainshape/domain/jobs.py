@@ -8,7 +8,7 @@ from trainshape.domain.accelerators import AcceleratorDirectory
 from trainshape.domain.capacity import Capacity, check_capacity
 from trainshape.domain.catalogs import Reference
 from trainshape.domain.errors import check_not_negative, invalid_request, quote
-from trainshape.domain.models import Model, ancestors, merged
+from trainshape.domain.models import Model, ancestors, merged, visible_models
 from trainshape.domain.records import Record
 from trainshape.domain.snapshots import TrainerMode
 from trainshape.v1.enums import Ranking as Ranking
@@ -146,8 +146,8 @@ def canonical_pools(
 
 
 def criteria_of(job: Job, reference: Reference) -> Criteria:
-    """Look a canonical job's model up. The catalog's facts win over the request's."""
-    models, stated = reference.models, job.model or Model()
+    """Look a canonical job's model up, as its account. The catalog's facts beat the request's."""
+    models, stated = visible_models(reference.models, job.account), job.model or Model()
     model = models.get(job.base_model) or stated._replace(base_model=job.base_model)
     if not model.derived_from:
         return Criteria(job, model, ())
@@ -161,11 +161,14 @@ def criteria_of(job: Job, reference: Reference) -> Criteria:
         parameter_count=max(size, stated.parameter_count),
         num_attention_heads=math.gcd(heads, stated.num_attention_heads),
     )
-    # A version shows only its own model's size, so one that is inherited is compared here.
+    # A version shows only its own model's size, so one that is inherited is compared here. So is
+    # that of a model with an owner, which a public version doesn't show.
     family = [models.get(name) or Model(name) for name in lineage]
     inherited, suitable = 0, []
     for each in reversed(family):
         inherited = each.parameter_count or inherited
-        if each.parameter_count or not 0 < 3 * inherited < 2 * fine_tune.parameter_count:
+        if (
+            each.parameter_count and not each.account
+        ) or not 0 < 3 * inherited < 2 * fine_tune.parameter_count:
             suitable.append(each.base_model)
     return Criteria(job, merged([model, stated, *family]), tuple(reversed(suitable)), fine_tune)

@@ -40,6 +40,10 @@ class Shape:
     def latest(self) -> Version | None:
         return next((version for version in self.versions if version.latest_validated), None)
 
+    @property
+    def is_public(self) -> bool:
+        return any(version.public for version in self.versions)
+
     def edited(self) -> list[Version]:
         """The versions that are new, or no longer as they are stored."""
         kept = set(self.stored)
@@ -69,8 +73,8 @@ class Shape:
             create_revision=self._head.revision,
             create_time=self._head.time,
             snapshot=snapshot,
-            public=any(version.public for version in self.versions),
-            **_model_facts(snapshot, model),
+            public=self.is_public,
+            **self._model_facts(snapshot, model),
         )
         self.versions.append(version)
         self._record(Action.CREATED, version, standing)
@@ -160,7 +164,16 @@ class Shape:
         """Take over the facts of a model that was registered or corrected."""
         for version in list(self.versions):
             if version.snapshot.base_model == model.base_model:
-                self._update(version, **_model_facts(version.snapshot, model))
+                self._update(version, **self._model_facts(version.snapshot, model))
+
+    def _model_facts(self, snapshot: Snapshot, model: Model | None) -> dict[str, Any]:
+        """A version shows them to all who see it, so each of those must see the model too."""
+        audience = names.NOBODY if self.is_public else names.account_of(self.name)
+        known = model if model and model.is_visible_to(audience) else Model()
+        return {
+            "model_type": snapshot.model_type or known.model_type,
+            "parameter_count": snapshot.parameter_count or known.parameter_count,
+        }
 
     def _elect_latest(self) -> Version | None:
         validated = [version for version in self.versions if version.state is State.VALIDATED]
@@ -180,11 +193,3 @@ class Shape:
             fields = differences(replaces.snapshot, version.snapshot, "snapshot.")
             change = change._replace(fields=fields)
         self.changes.append(change)
-
-
-def _model_facts(snapshot: Snapshot, model: Model | None) -> dict[str, Any]:
-    known = model or Model(snapshot.base_model)
-    return {
-        "model_type": snapshot.model_type or known.model_type,
-        "parameter_count": snapshot.parameter_count or known.parameter_count,
-    }

@@ -37,6 +37,11 @@ class Model(Record, frozen=True):
     qk_rope_head_dim: int = 0
     v_head_dim: int = 0
     account: str = ""
+    """Its owner, if it has one."""
+
+    def is_visible_to(self, account: str) -> bool:
+        """An empty account sees every model."""
+        return not account or self.account in ("", account)
 
     @property
     def has_facts(self) -> bool:
@@ -46,6 +51,28 @@ class Model(Record, frozen=True):
     def is_dense(self) -> bool:
         """Known to have no experts."""
         return bool(self.hidden_size and not self.num_experts)
+
+
+class _VisibleModels(Mapping[str, Model]):
+    def __init__(self, models: Mapping[str, Model], account: str) -> None:
+        self._models = models
+        self._account = account
+
+    def __getitem__(self, name: str) -> Model:
+        if (model := self._models[name]).is_visible_to(self._account):
+            return model
+        raise KeyError(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._models if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def visible_models(models: Mapping[str, Model], account: str) -> Mapping[str, Model]:
+    """`models`, in which those of other accounts are unregistered. Nothing is copied."""
+    return _VisibleModels(models, account) if account else models
 
 
 def ancestors(model: Model, models: Mapping[str, Model]) -> Iterator[str]:

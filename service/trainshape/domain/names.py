@@ -7,6 +7,8 @@ from trainshape.domain.errors import InvalidArgument, Reason, quote
 ID_PATTERN = "[a-z0-9][a-z0-9.-]{0,127}"
 SHAPE_PATTERN = f"accounts/{ID_PATTERN}/trainingShapes/{ID_PATTERN}"
 ANY = "-"
+NOBODY = "(nobody)"
+"""No account has this id, so it sees only what every account does."""
 
 _ID = re.compile(ID_PATTERN)
 _SHAPE = re.compile(SHAPE_PATTERN)
@@ -38,8 +40,12 @@ def check_account(account: str, field: str) -> None:
         raise _invalid(field, account, "an account id")
 
 
+def is_shape(name: str) -> bool:
+    return bool(_SHAPE.fullmatch(name))
+
+
 def check_shape(name: str, field: str) -> None:
-    if not _SHAPE.fullmatch(name):
+    if not is_shape(name):
         raise _invalid(field, name, _SHAPE_FORM)
 
 

@@ -32,6 +32,8 @@ class Listing(NamedTuple):
     """An account, which sees its own versions and those that were published. Empty sees all."""
     by_age: bool = False
     descending: bool = False
+    private_to: str = ""
+    """An account, for only the versions of its private shapes."""
 
     def key_of(self, version: Version) -> list[int | str]:
         return [version.create_time, version.name] if self.by_age else [version.name]
@@ -177,4 +179,6 @@ def _listing_conditions(listing: Listing) -> list[sa.ColumnElement[bool]]:
     if listing.visible_to:
         published = versions.c.public & (versions.c.validate_revision > 0)
         where.append(published | (versions.c.account == listing.visible_to))
+    if listing.private_to:
+        where += [_starts_with(f"accounts/{listing.private_to}/"), ~versions.c.public]
     return where

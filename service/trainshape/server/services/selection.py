@@ -51,7 +51,7 @@ class SelectionService:
             ]
         )
 
-    @rpc(Role.OPERATOR, Confinement.DENIED)
+    @rpc(Role.OPERATOR, "request.account")
     async def explain_selection(
         self, request: pb.ExplainSelectionRequest, call: Call
     ) -> pb.ExplainSelectionResponse:
@@ -59,7 +59,7 @@ class SelectionService:
         revision = request.revision if request.HasField("revision") else None
 
         def work(session: Session) -> pb.ExplainSelectionResponse:
-            explanation = explain(session, job, revision)
+            explanation = explain(session, job, revision, call.caller)
             return write_explanation(explanation, max_alternatives, call.request_id)
 
         return await self._database.run(Lane.REPORT, work)

@@ -1,0 +1,214 @@
+"""Models with owners, and editors that are confined to one account."""
+
+import pytest
+
+from tests.support.catalogs import (
+    MODEL,
+    RUN,
+    apply,
+    refused,
+    revision,
+    selected,
+    shape,
+    shape_name,
+    snapshot,
+    version_name,
+)
+from trainshape.client import FailedPrecondition, NoTrainingConfiguration, PermissionDenied
+from trainshape.domain.callers import Caller, Role
+from trainshape.server.access.tokens import new_token
+
+TOKENS = {name: new_token(Caller(name, Role.EDITOR, name)) for name in ("acme", "rival")}
+TOKENS["admin"] = new_token(Caller("admin", Role.EDITOR))
+BASE = {"base_model": MODEL, "model_type": "llama", "parameter_count": 10**9}
+TUNED = {"base_model": "acme/tuned", "derived_from": MODEL, "account": "acme"}
+SECRET = {"base_model": "rival/secret", "derived_from": MODEL, "account": "rival"}
+CHIP = {"accelerator_type": "CHIP", "aliases": ["b", "a"], "memory_gb": 80}
+
+
+@pytest.fixture
+def server(start_server, new_database, tmp_path):
+    tokens = tmp_path / "tokens.yaml"
+    tokens.write_text("".join(entry for _, entry in TOKENS.values()))
+    return start_server(new_database(), tokens=tokens)
+
+
+@pytest.fixture
+def admin(server):
+    client = server.client(token=TOKENS["admin"][0])
+    apply(
+        client,
+        shape("open"),
+        shape("platform/unregistered", base_model="shared/unregistered"),
+        shape("rival/private", public=False),
+        models=[BASE, SECRET, {"base_model": "shared/child", "derived_from": "shared/parent"}],
+        accelerators=[CHIP],
+    )
+    return client
+
+
+@pytest.fixture
+def acme(server, admin):
+    return server.client(token=TOKENS["acme"][0])
+
+
+@pytest.fixture
+def rival(server, admin):
+    return server.client(token=TOKENS["rival"][0])
+
+
+def live(client):
+    return [each.name for each in client.list_versions(filter="state!=REVOKED")]
+
+
+def test_an_editor_keeps_its_own_shapes_and_models(acme):
+    apply(acme, shape("a", public=None, base_model="acme/tuned"), models=[TUNED])
+    assert selected(acme, "acme/tuned") == version_name("a")
+    longer = snapshot(base_model="acme/tuned", max_supported_context_length=8192)
+    draft = acme.create_version(parent=shape_name("a"), snapshot=longer).version
+    acme.validate_version(name=draft.name, evidence=RUN)
+    assert acme.revoke_versions(names=[draft.name]).restored == [version_name("a")]
+    assert [each.base_model for each in acme.list_models()] == [MODEL, "acme/tuned"]
+
+
+def test_it_writes_nothing_else(acme, admin):
+    before = revision(admin)
+    writes = [
+        lambda: apply(acme, shape("new", public=True)),
+        lambda: apply(acme, shape("open", public=False)),
+        lambda: apply(acme, accelerators=[{"accelerator_type": "NEW"}]),
+        lambda: apply(acme, accelerators=[{**CHIP, "memory_gb": 1}]),
+        lambda: apply(acme, models=[{"base_model": "new"}]),
+        lambda: apply(acme, models=[{"base_model": "new", "account": "rival"}]),
+        lambda: apply(acme, models=[{**BASE, "parameter_count": 1}]),
+        lambda: apply(acme, models=[SECRET]),
+    ]
+    for name in ("open", "rival/private", "rival/absent"):
+        writes += [
+            lambda n=name: apply(acme, shape("fine", public=False), shape(n, public=None)),
+            lambda n=name: acme.create_version(parent=shape_name(n), snapshot=snapshot()),
+            lambda n=name: acme.validate_version(name=version_name(n), evidence=RUN),
+            lambda n=name: acme.revoke_versions(names=[version_name(n)]),
+        ]
+    for write in writes:
+        with refused("ACCOUNT_NOT_ALLOWED", kind=PermissionDenied):
+            write()
+    assert revision(admin) == before
+
+
+def test_it_cannot_take_a_name_that_others_rely_on_or_give_its_model_away(acme):
+    for name in (MODEL, "rival/secret", "Qwen/Qwen3-8B", "shared/unregistered", "shared/parent"):
+        with refused("ACCOUNT_NOT_ALLOWED", "the name is taken", PermissionDenied):
+            apply(acme, models=[{"base_model": name, "account": "acme"}])
+    apply(acme, models=[TUNED])
+    for owner in ("", "rival"):
+        with refused("ACCOUNT_NOT_ALLOWED", "state `account: acme`", PermissionDenied):
+            apply(acme, models=[{**TUNED, "account": owner}])
+
+
+def test_its_file_may_repeat_shared_entries(acme):
+    assert not apply(acme, models=[BASE], accelerators=[CHIP]).changes
+
+
+def test_its_prune_and_its_filters_reach_only_its_private_shapes(acme, admin):
+    others = live(admin)
+    apply(acme, shape("a", public=False), shape("b", public=False))
+    pruned = apply(acme, shape("a", public=False), prune=True)
+    assert [change.name for change in pruned.changes] == [version_name("b")]
+    assert acme.revoke_versions(filter="state=VALIDATED").revoked == [version_name("a")]
+    assert live(admin) == others
+
+
+def test_its_export_is_what_it_may_apply_back(acme):
+    apply(acme, shape("a", public=False), models=[TUNED])
+    catalog = acme.export_catalog().catalog
+    assert [each.name for each in catalog.shapes] == [shape_name("a")]
+    assert [each.base_model for each in catalog.models] == ["acme/tuned"]
+    assert not catalog.accelerators
+    assert not acme.apply_catalog(catalog=catalog, prune=True).changes
+
+
+def test_its_dry_run_shows_its_own_jobs(acme, rival):
+    selected(acme), selected(rival)
+    smaller = shape("a", public=False, accelerator_count=1)
+    (entry,) = apply(acme, smaller, dry_run=True).impact.changed
+    assert (entry.request.account, entry.after) == ("acme", version_name("a"))
+
+
+def test_it_explains_only_the_present(acme):
+    job, now = {"base_model": MODEL}, revision(acme)
+    explained = acme.explain_selection(request=job, revision=now)
+    assert [each.name for each in explained.candidates] == [version_name("open")]
+    with refused("ACCOUNT_NOT_ALLOWED", "newest revision", PermissionDenied):
+        acme.explain_selection(request=job, revision=now - 1)
+
+
+def test_its_model_changes_nothing_for_another_accounts_shapes(acme, rival, admin):
+    contested = shape("rival/a", public=False, base_model="x")
+    contested["snapshot"]["trainer_sharding_scheme"] = {"tensor_parallelism": 8}
+    apply(rival, contested)
+    before = rival.get_version(name=version_name("rival/a"))
+    model = {"base_model": "x", "account": "acme", "parameter_count": 10**13}
+    assert not apply(acme, models=[{**model, "num_attention_heads": 7}]).warnings
+    assert rival.get_version(name=before.name) == before
+    assert not apply(admin, contested).changes
+    job = {"base_model": "x", "accelerator_type": "H100"}
+    assert rival.plan_launch(job=job, slots={"hostfile": "a slots=8"}, command=["t.py"]).ranks
+
+
+def test_models_of_two_accounts_make_no_cycle(acme, rival, admin):
+    apply(acme, models=[{**TUNED, "derived_from": "rival/secret"}])
+    apply(rival, models=[{**SECRET, "derived_from": "acme/tuned"}])
+    assert not admin.apply_catalog(catalog=admin.export_catalog().catalog).changes
+    with refused("INVALID_MODEL", "a cycle"):
+        apply(acme, models=[{**TUNED, "derived_from": "acme/tuned"}])
+
+
+def test_a_job_is_read_against_the_models_of_its_account(acme, rival, admin):
+    """So a shared backend, an explanation and a dry run agree with the account's own token."""
+    assert selected(admin, "rival/secret") == version_name("open")
+    assert selected(admin, "rival/secret", account="rival") == selected(rival, "rival/secret")
+    for client in (acme, admin):
+        with pytest.raises(NoTrainingConfiguration):
+            selected(client, "rival/secret", account="acme")
+
+
+def test_giving_a_model_an_owner_shows_whom_it_breaks(acme, admin):
+    shared = {**SECRET, "account": ""}
+    (warning,) = apply(admin, models=[shared]).warnings
+    assert "belonged to rival, and will be visible to every account" in warning
+    selected(acme, "rival/secret")
+    (entry,) = apply(admin, models=[SECRET], dry_run=True).impact.broken
+    assert entry.request.account == "acme"
+    with refused("INVALID_MODEL", r"models\[0\].account"):
+        apply(admin, models=[{**SECRET, "account": "Rival Inc"}])
+
+
+def test_only_a_private_shape_shows_its_owned_models_facts(acme, admin):
+    owned = {**TUNED, "parameter_count": 10**9}
+    for public, shown in [(False, 10**9), (True, 0), (False, 10**9), (True, 0)]:
+        apply(admin, shape("a", public=public, base_model="acme/tuned"), models=[owned])
+        assert admin.get_version(name=version_name("a")).snapshot.parameter_count == shown
+
+    def derived(size):
+        return selected(acme, "new", model={"derived_from": "acme/tuned", "parameter_count": size})
+
+    assert derived(10**9) == version_name("a")
+    with pytest.raises(NoTrainingConfiguration):
+        derived(10**10)
+
+
+def test_the_owner_of_a_model_gets_its_findings_whoever_asked_first(acme, rival, admin):
+    seven_heads = {**SECRET, "num_attention_heads": 7}
+    tp8 = {
+        "trainer_sharding_scheme": {"tensor_parallelism": 8},
+        "recipe": {"framework": "megatron"},
+    }
+    apply(admin, shape("platform/a", base_model="rival/secret", **tp8), models=[seven_heads])
+    job = {"base_model": "rival/secret", "accelerator_type": "H100"}
+    job["training_shape"] = shape_name("platform/a")
+    launch = {"job": job, "slots": {"hostfile": "a slots=8"}, "command": ["train.py"]}
+    for _ in range(2):
+        assert acme.plan_launch(**launch).ranks
+        with refused("IMPOSSIBLE_SHAPE", "7", FailedPrecondition):
+            rival.plan_launch(**launch)
