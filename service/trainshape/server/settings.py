@@ -51,6 +51,9 @@ class Settings:
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], _load(help="debug logs every call.")
     ] = "info"
+    jwt_role_claim: Annotated[
+        str, _access(metavar="NAME", help="The claim with a JWT's roles; a.b is nested.")
+    ] = "role"
 
     def __post_init__(self) -> None:
         host, _ = split_address(self.listen, "--listen")

@@ -16,9 +16,7 @@ class Authenticator:
             # Imported only if needed, because it adds a tenth to the time of a start.
             from trainshape.server.access.jwts import JwtVerifier
 
-            self._jwts = JwtVerifier(
-                settings.jwks_url, settings.jwt_issuer, settings.jwt_audience, log
-            )
+            self._jwts = JwtVerifier(settings, log)
 
     async def identify(self, authorization: str) -> Caller:
         if self._open:
