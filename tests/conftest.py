@@ -11,6 +11,8 @@ from typing import NamedTuple
 import hypothesis
 import pytest
 
+from tests.support import slurm as real_slurm
+from tests.support.pgbouncer import find_pgbouncer
 from tests.support.postgres import Postgres, find_binaries
 from tests.support.servers import LocalServer, Loop, ServerProcess
 from trainshape.cli import app
@@ -32,10 +34,10 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Property tests, and whatever starts PostgreSQL or a server process, are slow."""
+    """Property tests, and whatever starts PostgreSQL, Slurm or a server process, are slow."""
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        starts = {"postgres_installed", "spawn_server"} & set(item.fixturenames)
+        starts = {"postgres_installed", "slurm", "spawn_server"} & set(item.fixturenames)
         is_property = hypothesis.is_hypothesis_test(item.function)
         if starts or is_property or parameters.get("new_database") == "postgresql":
             item.add_marker(pytest.mark.slow)
@@ -67,9 +69,30 @@ def postgres_installed():
 
 
 @pytest.fixture(scope="session")
+def pgbouncer_installed(postgres_installed):
+    if not find_pgbouncer():
+        pytest.skip("PgBouncer is not installed (on Debian: apt-get install pgbouncer)")
+
+
+@pytest.fixture(scope="session")
 def postgres(postgres_installed):
     with Postgres() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def slurm_cluster():
+    if not real_slurm.is_installed():
+        pytest.skip("Slurm is not installed (on Debian: slurmctld, slurmd, slurm-client, munge)")
+    with real_slurm.Slurm() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(slurm_cluster):
+    """A Slurm of two nodes, with no jobs."""
+    yield slurm_cluster
+    slurm_cluster.clear()
 
 
 @pytest.fixture(scope="session", params=["sqlite", "postgresql"])

@@ -27,6 +27,7 @@ from trainshape.cli import (
     select,
     serve,
     slots,
+    trial,
     unshard,
 )
 from trainshape.cli.options import expand_groups
@@ -39,7 +40,7 @@ from trainshape.domain.errors import (
 )
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Before a run": [check.check, importing.import_configs, propose.propose],
+    "Before a run": [check.check, importing.import_configs, propose.propose, trial.trial],
     "Jobs": [select.select, job.job, launch.launch, slots.slots, batches.batches, unshard.unshard],
     "Reading the catalog": [
         select.explain,
@@ -61,7 +62,14 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
         files.lint,
         files.schema,
     ],
-    "Running the service": [serve.serve, serve.migrate, serve.copy, serve.token, health.health],
+    "Running the service": [
+        serve.serve,
+        serve.migrate,
+        serve.copy,
+        serve.lost,
+        serve.token,
+        health.health,
+    ],
 }
 
 

@@ -21,9 +21,9 @@ _NEEDS_VALUE = frozenset(
 )
 _KNOWN = _NEEDS_VALUE.union(
     """consolidate-segments contiguous exclusive external get-user-env help hold ignore-pbs nice
-    no-kill no-requeue oom-kill-step overcommit oversubscribe parsable propagate quiet reboot requeue
-    resv-ports spread-job spread-segments stepmgr test-only usage use-min-nodes verbose version
-    wait""".split()  # noqa: SIM905
+    no-kill no-requeue oom-kill-step overcommit oversubscribe parsable propagate quiet reboot
+    requeue resv-ports spread-job spread-segments stepmgr test-only usage use-min-nodes verbose
+    version wait""".split()  # noqa: SIM905
 )
 _SHORT = dict(
     each.split("=")
