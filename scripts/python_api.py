@@ -13,13 +13,17 @@ _PACKAGE = ".trainshape.v1."
 _SCALARS = {Field.TYPE_STRING: "str", Field.TYPE_BOOL: "bool", Field.TYPE_DOUBLE: "float"}
 # Names that say too little outside their message.
 _ENUM_NAMES = {"Kind": "EvidenceKind", "Format": "JobFormat", "Outcome": "RunOutcome"}
-_WELL_KNOWN = {".google.protobuf.Duration": "Duration | timedelta"}
+_WELL_KNOWN = {
+    ".google.protobuf.Duration": "Duration | timedelta",
+    ".google.protobuf.Timestamp": "Timestamp | datetime",
+}
 _METHOD_IMPORTS = """
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from trainshape.v1.messages import *
 """

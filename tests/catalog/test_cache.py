@@ -5,6 +5,7 @@ import itertools
 import sqlite3
 from contextlib import closing
 from datetime import timedelta
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -58,6 +59,7 @@ def test_a_call_never_joins_a_revision_read_that_began_before_it(loop, tmp_path,
         return head
 
     monkeypatch.setattr(quick._SqliteReads, "head", slow_read)
+    monkeypatch.setattr(quick._SqliteReads, "holds", AsyncMock(return_value=True))
 
     async def scenario():
         database = aio.AsyncDatabase(Database(str(tmp_path / "unused.db")))

@@ -12,7 +12,7 @@ from tests.support.ports import free_port
 from trainshape.client import FailedPrecondition
 from trainshape.store import tables
 from trainshape.store.database import Database
-from trainshape.store.schema import migrate
+from trainshape.store.schema import copy_catalog, migrate
 
 
 @pytest.fixture
@@ -63,6 +63,28 @@ def test_another_programs_tables_are_left_alone(database):
         migrate(database)
     with database.session() as session:
         assert sa.inspect(session.connection).get_table_names() == ["events"]
+
+
+@pytest.mark.parametrize("versions", [["ae1027a6acf"], ["0001"], ["a", "b"], []])
+def test_another_applications_alembic_table_is_named_and_left_alone(database, versions, tmp_path):
+    with database.session() as session:
+        session.execute(sa.text("CREATE TABLE alembic_version (version_num text)"))
+        for version in versions:
+            session.execute(sa.text("INSERT INTO alembic_version VALUES (:v)"), {"v": version})
+    before = database.file and database.file.read_bytes()
+    with refused("DATABASE_UNUSABLE", "another application's", FailedPrecondition):
+        migrate(database)
+    with refused("DATABASE_UNUSABLE", "another application's", FailedPrecondition):
+        copy_catalog(database, Database(f"{tmp_path}/copy.db"))
+    with database.session() as session:
+        assert sa.inspect(session.connection).get_table_names() == ["alembic_version"]
+    assert before == (database.file and database.file.read_bytes())
+
+
+def test_an_old_sqlite_is_refused_before_a_file_is_made(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 31, 1))
+    assert "3.32 or later" in cli("migrate", "--database", tmp_path / "new.db").stderr
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_file_that_is_no_database_is_named_and_kept(tmp_path):

@@ -101,7 +101,7 @@ def list_demand(
     reader: Reader, page: PageRequest, now: int, unmet_only: bool
 ) -> Page[tuple[Demand, bool]]:
     """Jobs with whether today's catalog meets them, most frequent first."""
-    pager = Pager(page, "demand", unmet_only)
+    pager = Pager(reader, page, "demand", unmet_only)
     limit = _MAX_JUDGED if unmet_only else pager.size
     found = stored.list_demand(reader.session, now - WINDOW, pager.after, limit + 1)
     replay = Replay(reader)

@@ -6,8 +6,9 @@ from typing import NamedTuple, NoReturn
 
 from trainshape.catalog.sharing import SharedReads
 from trainshape.catalog.views import Views
-from trainshape.domain.changes import Event, Head, check_revision
+from trainshape.domain.changes import Event, Head, check_revision, revision_lost
 from trainshape.domain.errors import Reason, Unavailable
+from trainshape.store import history
 from trainshape.store.aio import AsyncDatabase, Lane
 from trainshape.store.database import DatabaseUnavailable, Session
 from trainshape.store.reader import Reader
@@ -23,6 +24,8 @@ class Revision(NamedTuple):
     revision: int
     events: list[Event]
     event_count: int
+    previous: Head
+    """The revision that it follows."""
 
 
 class Follower:
@@ -54,15 +57,34 @@ class Follower:
                 Unavailable(Reason.SERVER_STOPPING, "the server is stopping; watch again")
             )
 
-    async def watch(self, after_revision: int) -> AsyncIterator[Revision]:
-        """Every later revision, from the event table. A slow reader holds only its place in it."""
-        newest = (await self._views.current()).head
+    async def watch(self, after_revision: int, time: int | None = None) -> AsyncIterator[Revision]:
+        """Every later revision, from the event table. A slow reader holds only its place in it.
+
+        It ends with an error if that place is lost. `time` is that of `after_revision`.
+        """
+
+        def find_place(session: Session) -> Head:
+            place = history.head_at(session, after_revision)
+            history.check_not_lost(session, after_revision, "after_revision", time)
+            return place
+
+        place = newest = (await self._views.current()).head
+        if (after_revision, time) != newest:
+            place = await self._database.run(Lane.QUERY, find_place, _READ_TIMEOUT_SECONDS)
+        check_revision(after_revision, newest.revision, "after_revision")
         while True:
-            check_revision(after_revision, newest.revision, "after_revision")
-            for revision in range(after_revision + 1, newest.revision + 1):
+            for revision in range(place.revision + 1, newest.revision + 1):
                 # Watches that have caught up all want the same revision at once.
-                yield await self._reading.get((revision, newest), self._read)
-            after_revision = newest.revision
+                found = await self._reading.get((revision, newest), self._read)
+                if found.previous != place:
+                    raise revision_lost(place.revision, newest.revision, "revision")
+                if time is None and found.events[0].name.startswith(history.MARK_PREFIX):
+                    # This replica may not have known of the loss when the watch began.
+                    await self._database.run(Lane.QUERY, find_place, _READ_TIMEOUT_SECONDS)
+                yield found
+                place = Head(revision, found.events[0].time)
+            if newest != place:
+                raise revision_lost(place.revision, newest.revision, "revision")
             newest = await self._next_head(newest)
 
     async def _read(self, key: tuple[int, Head]) -> Revision:
@@ -100,4 +122,8 @@ class Follower:
 def _read_revision(session: Session, revision: int) -> Revision:
     reader = Reader(session, revision)
     events = reader.events(revision, -1, _EVENTS_PER_MESSAGE)
-    return Revision(revision, events, reader.event_count(revision))
+    if not events:
+        raise DatabaseUnavailable(f"revision {revision} was lost while a watch read it")
+    # Read last, so that a failover between these reads can't hide.
+    count, previous = reader.event_count(revision), history.head_at(session, revision - 1)
+    return Revision(revision, events, count, previous)

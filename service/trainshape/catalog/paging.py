@@ -1,13 +1,17 @@
-"""Paging by key, with tokens that belong to one query."""
+"""Paging by key, with tokens that belong to one query and to one history of the catalog."""
 
 import base64
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from contextlib import suppress
+from typing import Annotated, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
+from trainshape.domain.changes import Head
 from trainshape.domain.errors import InvalidArgument, Reason, check_not_negative
+from trainshape.store import history
+from trainshape.store.reader import Reader
 
 _Item = TypeVar("_Item")
 
@@ -26,10 +30,17 @@ class Page(NamedTuple, Generic[_Item]):
     next_token: str
 
 
+class _Token(msgspec.Struct):
+    after: list[Any]
+    revision: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] = 0
+    time: int = 0
+
+
 class Pager:
     """`query` is whatever must stay the same from one page to the next."""
 
-    def __init__(self, request: PageRequest, *query: object) -> None:
+    def __init__(self, reader: Reader, request: PageRequest, *query: object) -> None:
+        self._reader = reader
         check_not_negative("page_size", request.page_size)
         self.size = min(request.page_size or _DEFAULT_SIZE, _MAX_SIZE)
         self._query = msgspec.json.encode(query)
@@ -43,21 +54,27 @@ class Pager:
         return Page(items[: self.size], self.token(key(items[self.size - 1])))
 
     def token(self, key: Sequence[Any]) -> str:
-        body = msgspec.json.encode(list(key))
+        head = history.head_at(self._reader.session, self._reader.revision)
+        body = msgspec.json.encode(_Token(list(key), *head))
         return base64.urlsafe_b64encode(self._checksum(body) + body).decode()
 
     def _decode(self, token: str) -> list[Any]:
-        try:
+        found = None
+        with suppress(ValueError, msgspec.DecodeError):
             raw = base64.urlsafe_b64decode(token)
-        except ValueError:
-            raw = b""
-        checksum, body = raw[:_CHECKSUM_BYTES], raw[_CHECKSUM_BYTES:]
-        if checksum != self._checksum(body):
-            raise InvalidArgument(
-                Reason.INVALID_PAGE_TOKEN,
-                "page_token is damaged or belongs to another query; start again without it",
-            )
-        return list(msgspec.json.decode(body))
+            checksum, body = raw[:_CHECKSUM_BYTES], raw[_CHECKSUM_BYTES:]
+            if checksum == self._checksum(body):
+                found = msgspec.json.decode(body, type=_Token | list[Any])
+        if isinstance(found, list):  # The first release's tokens hold only the key.
+            return found
+        if found is None:
+            problem = "is damaged or belongs to another query"
+        elif not history.holds(self._reader.session, Head(found.revision, found.time)):
+            problem = f"is from revision {found.revision}, which a failover or a restore has lost"
+        else:
+            return list(found.after)
+        message = f"page_token {problem}; start again without it"
+        raise InvalidArgument(Reason.INVALID_PAGE_TOKEN, message)
 
     def _checksum(self, body: bytes) -> bytes:
         # A checksum is enough: a key grants nothing, since every page checks what is visible.

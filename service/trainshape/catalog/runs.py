@@ -91,7 +91,7 @@ def list_runs(reader: Reader, parent: str, page: PageRequest, caller: Caller) ->
         reader.versions(Listing(*names.parse_parent(parent), visible_to=caller.account), limit=1)
     ):
         raise NotFound(Reason.VERSION_NOT_FOUND, f"shape {quote(parent)} does not exist")
-    pager = Pager(page, "runs", parent, caller.account)
+    pager = Pager(reader, page, "runs", parent, caller.account)
     (before,) = pager.after or [None]
     found = store.list_runs(reader.session, parent, caller.account, before, pager.size + 1)
     return pager.page(found, lambda run: [run.create_time])

@@ -190,10 +190,14 @@ def _list(
 def _follow(client: "Client", after_revision: int, as_json: bool) -> None:
     # A watch waits out any outage, so a wrong address would look like a quiet catalog.
     next(client.list_events(after_revision=after_revision, page_size=1), None)
+    time = None
     for message in client.watch_catalog(after_revision=after_revision):
         if message.event_count > len(message.events):
-            rest = client.list_events(after_revision=message.revision - 1, page_size=_PAGE_SIZE)
+            rest = client.list_events(
+                after_revision=message.revision - 1, after_revision_time=time, page_size=_PAGE_SIZE
+            )
             message.events.extend(islice(rest, len(message.events), message.event_count))
+        time = message.events[0].time
         if as_json:
             print_json(message, indent=None)
         else:

@@ -59,6 +59,11 @@ class BaseClient:
     def _error(self, error: grpc.RpcError) -> TrainshapeError:
         return typed_error(error, self._target)
 
+    def _resume_after(self, request: Any, message: Any) -> None:
+        """With the revision's time, any server can tell if a failover has lost it."""
+        request.after_revision = message.revision
+        request.after_revision_time.CopyFrom(message.events[0].time)
+
     def _pause_before_resuming(self, failure: grpc.RpcError, failures: int) -> float:
         """A watch is resumed after any transient error, however often. Others are raised."""
         error = self._error(failure)

@@ -72,7 +72,8 @@ class Client(BaseClient, Methods):
             stream = self._start(rpc, request, seconds_left(), request_id)
             try:
                 for message in stream:
-                    request.after_revision, failures = message.revision, 0
+                    self._resume_after(request, message)
+                    failures = 0
                     yield message
             except grpc.RpcError as error:
                 failures += 1

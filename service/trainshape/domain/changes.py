@@ -13,7 +13,7 @@ from trainshape.v1.enums import Action as Action
 class Head(NamedTuple):
     """A revision, and when it was made.
 
-    The time tells two revisions of one number apart, after a restore from a backup.
+    The time tells two revisions of one number apart, after a failover or a restore.
     """
 
     revision: int
@@ -26,6 +26,16 @@ def check_revision(revision: int, newest: int, field: str) -> None:
             Reason.UNKNOWN_REVISION,
             f"{field} {revision} does not exist; the catalog is at {newest}",
         )
+
+
+def revision_lost(revision: int, newest: int, field: str) -> InvalidArgument:
+    """Under the reason that programs already expect after a restore."""
+    return InvalidArgument(
+        Reason.UNKNOWN_REVISION,
+        f"the catalog's history has changed: {field} {revision} was lost in a failover or a "
+        f"restore; read the catalog again, which is at {newest}",
+        {"revision": str(newest), "lost_revision": str(revision)},
+    )
 
 
 class FieldChange(Record, frozen=True):

@@ -77,7 +77,7 @@ def serve_in_this_process(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
         metrics = Metrics()
-        log = create_logger(sys.stderr, settings.log_level)
+        log = create_logger(sys.stderr, settings.log_level, metrics.log_lines_dropped.inc)
         async with serving(settings, log, metrics) as address:
             gc.freeze()
             gc.set_threshold(_GC_THRESHOLD)

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from enum import Enum, auto
 from typing import Generic, TypeVar
 
@@ -11,6 +12,7 @@ from trainshape.domain.changes import Head
 from trainshape.domain.versions import Version
 from trainshape.store.database import Database, DatabaseUnavailable, Query, Session
 from trainshape.store.quick import MAX_CONCURRENT_FILTERS, quick_reads
+from trainshape.store.reader import read_head
 
 _Result = TypeVar("_Result")
 
@@ -37,9 +39,22 @@ _THREADS = dict.fromkeys(Lane, 2) | {Lane.WRITE: 1, Lane.DEMAND: 1, Lane.RUNS: 1
 MAX_CONNECTIONS = sum(_THREADS.values()) + MAX_CONCURRENT_FILTERS + 1
 
 
+class Observer:
+    """Is told of troubles, on the event loop. This one ignores them."""
+
+    def work_failed(self, lane: Lane, failure: DatabaseUnavailable) -> None:
+        pass
+
+    def history_changed(self, lost: Head, found: Head) -> None:
+        pass
+
+
 class AsyncDatabase:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, observer: Observer | None = None) -> None:
+        self.witness = database.witness
+        self.history_changed = asyncio.Event()
         self._database = database
+        self._observer = observer or Observer()
         self._pools = {
             lane: ThreadPoolExecutor(count, f"db-{lane.name.lower()}")
             for lane, count in _THREADS.items()
@@ -47,6 +62,12 @@ class AsyncDatabase:
         self._quick = quick_reads(database)
         self._waiting: list[asyncio.Future[Head]] = []
         self._reading: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        """Find the primary, which may take longer than a call should wait, and remember its
+        revision. A failure is left for the first poll to report."""
+        with suppress(DatabaseUnavailable):
+            await asyncio.to_thread(self._remember_head)
 
     def head(self) -> asyncio.Future[Head]:
         """The revision, from a read that starts after this call. Calls that wait share one read.
@@ -78,8 +99,12 @@ class AsyncDatabase:
             while not (await asyncio.wait([result], timeout=_LIVENESS_CHECK_SECONDS))[0]:
                 if loop.time() > deadline:
                     self._database.reset()
-                    raise DatabaseUnavailable(f"no answer within {timeout:g} s")
+                    late = DatabaseUnavailable(f"no answer within {timeout:g} s")
+                    self._observer.work_failed(lane, late)
+                    raise late
                 await self.head()
+            if isinstance(failure := result.exception(), DatabaseUnavailable):
+                self._observer.work_failed(lane, failure)
             return result.result()
 
     async def close(self) -> None:
@@ -87,15 +112,37 @@ class AsyncDatabase:
             await self._reading
         for pool in self._pools.values():
             await asyncio.to_thread(pool.shutdown, cancel_futures=True)
-        self._quick.close()
+        await self._quick.close()
         self._database.close()
+
+    def _remember_head(self) -> None:
+        with self._database.session() as session:
+            self.witness.saw(read_head(session))
+
+    async def _read_head(self) -> Head:
+        """If the revision has moved, also check that it descends from the last one known."""
+        known = self.witness.newest  # Before the read: a thread may commit a later one meanwhile.
+        head = await self._quick.head()
+        if head == known:
+            return head
+        if not known.revision or (
+            head.revision > known.revision and await self._quick.holds(known)
+        ):
+            self.witness.saw(head)
+            return head
+        # Other connections may still reach the old history.
+        self._database.reset()
+        self.witness.saw_instead(head, lost=known)
+        self.history_changed.set()
+        self._observer.history_changed(known, head)
+        return head
 
     async def _read_heads(self) -> None:
         while self._waiting:
             waiters, self._waiting = self._waiting, []
             outcome: Head | Exception
             try:
-                outcome = await self._quick.head()
+                outcome = await self._read_head()
             except Exception as error:
                 outcome = error
                 # Fail the calls that arrived during this read too, or they would wait twice.

@@ -1,20 +1,23 @@
 """Connections and transactions. What differs between SQLite and PostgreSQL is kept here."""
 
 import operator
-import os
-import socket
 import sqlite3
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import sqlalchemy as sa
 
-from trainshape.domain.errors import InvalidArgument, Reason, Unavailable
+from trainshape.domain.errors import FailedPrecondition, Reason
+from trainshape.store.failures import DatabaseReadOnly, failure_of
+from trainshape.store.failures import DatabaseUnavailable as DatabaseUnavailable
+from trainshape.store.hosts import Hosts, cut_socket
+from trainshape.store.urls import parse_url
+from trainshape.store.witness import Witness
 
 _Item = TypeVar("_Item")
 
@@ -24,33 +27,15 @@ _CHUNK = 1000
 _SQLITE_BUSY_SECONDS = 5
 _SQLITE_LOCK_SECONDS = 120
 _SQLITE_RETRY_SECONDS = 0.003
-_POSTGRES_DEFAULTS = {
-    "application_name": "trainshape",
-    "client_encoding": "utf8",
-    "connect_timeout": "3",
-    # Notice a dead peer in half a minute. TCP's defaults take hours.
-    "keepalives_idle": "15",
-    "keepalives_interval": "5",
-    "keepalives_count": "3",
-    "tcp_user_timeout": "30000",
-}
-_READ_ONLY = "25006"
-_IDLE_TOO_LONG = "25P03"
+# Earlier ones take only 999 values in a statement.
+_MIN_SQLITE = (3, 32)
 _POSTGRES_WRITE_SETTINGS = sa.text(
     # A replica that hangs with the lock must not stop the others' writes for good, and a write
-    # whose caller has left must not go on waiting for it.
+    # whose caller has left must not go on waiting for it. Like our locks, these end with the
+    # transaction: behind a pooler, the session is someone else's next.
     "SELECT set_config('idle_in_transaction_session_timeout', '2min', true),"
     " set_config('client_connection_check_interval', '1s', true)"
 )
-_URL_FORMS = "give a file's path, sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME"
-
-
-class DatabaseUnavailable(Unavailable):
-    """Callers get the message. `cause`, which may name hosts and files, is for the log."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(Reason.DATABASE_UNAVAILABLE, "the database is unavailable; try again")
-        self.cause = cause
 
 
 class Query(NamedTuple):
@@ -61,13 +46,6 @@ class Query(NamedTuple):
 
     def for_postgres(self) -> str:
         return self.sql.replace("%", "%%").replace("?", "%s")
-
-
-def cut_socket(connection: Any) -> None:
-    """End whatever waits on a PostgreSQL connection, even if its server is frozen."""
-    if not connection.closed:
-        with suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as link:
-            link.shutdown(socket.SHUT_RDWR)
 
 
 def chunks(items: Iterable[_Item]) -> Iterator[list[_Item]]:
@@ -81,10 +59,14 @@ class Database:
     """A pool of connections. Creating one connects to nothing."""
 
     def __init__(self, url: str) -> None:
-        parsed = _parse_url(url)
-        self.name = parsed.set(query={}).render_as_string(hide_password=True)
-        """Safe to log."""
+        parsed, hosts, self.name = parse_url(url)
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
+        if self.is_sqlite and sqlite3.sqlite_version_info < _MIN_SQLITE:
+            raise FailedPrecondition(
+                Reason.DATABASE_UNUSABLE,
+                f"this Python has SQLite {sqlite3.sqlite_version}, and trainshape needs "
+                f"{'.'.join(map(str, _MIN_SQLITE))} or later; upgrade it, or use PostgreSQL",
+            )
         self.file = Path(parsed.database or "") if self.is_sqlite else None
         # Reads are single statements, so only writes pay for a transaction. The pool has no
         # size limit, because the number of threads that use it is fixed.
@@ -96,35 +78,41 @@ class Database:
             hide_parameters=True,
             connect_args={"timeout": _SQLITE_BUSY_SECONDS} if self.is_sqlite else {},
         )
-        prepare = _sync_every_commit if self.is_sqlite else use_text_for_jsonb
-        sa.event.listen(self._engine, "connect", prepare)
+        if self.is_sqlite:
+            sa.event.listen(self._engine, "connect", _sync_every_commit)
+        else:
+            self._hosts = Hosts(hosts, on_move=self.reset)
+            sa.event.listen(self._engine, "do_connect", lambda *_: self.connect_to_postgres())
         self.driver: Any = self._engine.dialect.loaded_dbapi
         self.resets = 0
+        self.witness = Witness()
 
     @contextmanager
     def session(self) -> Iterator["Session"]:
         """A connection for one thread. An outage leaves the block as `DatabaseUnavailable`."""
         try:
+            resets = self.resets
             with self._engine.connect() as connection:
-                session = Session(connection, is_sqlite=self.is_sqlite)
+                session = Session(connection, self.witness, is_sqlite=self.is_sqlite)
                 try:
                     yield session
                 finally:
                     session.release()
+                    if resets != self.resets:
+                        connection.invalidate()  # Its pool is gone.
         except (sa.exc.DBAPIError, self.driver.Error) as error:
-            cause = getattr(error, "orig", error)
-            state = getattr(cause, "sqlstate", None)
-            if state == _READ_ONLY:
+            failure = failure_of(getattr(error, "orig", error), self.driver)
+            if failure is None:
+                raise
+            if isinstance(failure, DatabaseReadOnly):
                 # After a failover, pooled connections would stay on the old primary for good.
                 self.reset()
-            lost = isinstance(cause, self.driver.OperationalError | self.driver.InterfaceError)
-            if lost or state in (_READ_ONLY, _IDLE_TOO_LONG):
-                raise DatabaseUnavailable(str(cause).strip()) from error
-            raise
+            raise failure from error
 
-    def connect_arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        """For a connection of the driver's own, outside the pool."""
-        return self._engine.dialect.create_connect_args(self._engine.url)
+    def connect_to_postgres(self) -> Any:
+        """A connection of the driver's own, which commits each statement."""
+        _, options = self._engine.dialect.create_connect_args(self._engine.url)
+        return self._hosts.connect(options)
 
     def reset(self) -> None:
         """Drop the idle connections. Code that keeps its own does so too when `resets` rises."""
@@ -138,8 +126,9 @@ class Database:
 class Session:
     """One connection. Only `abandon` and `cut` may be called from another thread."""
 
-    def __init__(self, connection: sa.Connection, *, is_sqlite: bool) -> None:
+    def __init__(self, connection: sa.Connection, witness: Witness, *, is_sqlite: bool) -> None:
         self.connection = connection
+        self.witness = witness
         self.is_sqlite = is_sqlite
         self._driver: Any = connection.connection.driver_connection
         self._abandoned = False
@@ -263,39 +252,5 @@ class Session:
                 result.close()
 
 
-def use_text_for_jsonb(connection: Any, _record: object = None) -> None:
-    """As SQLite gives it. Records decode their own JSON, far faster than the driver does."""
-    from psycopg.types.string import TextLoader
-
-    connection.adapters.register_loader("jsonb", TextLoader)
-
-
 def _sync_every_commit(connection: sqlite3.Connection, _record: object) -> None:
     connection.execute("PRAGMA synchronous = FULL")
-
-
-def _parse_url(text: str) -> sa.URL:
-    # No message here repeats the text, which may hold a password.
-    if "://" not in text and "=" not in text and "@" not in text:
-        url = sa.URL.create("sqlite", database=text)
-    else:
-        try:
-            url = sa.make_url(text)
-        except (sa.exc.ArgumentError, ValueError):
-            raise _bad_url(f"the database URL is malformed; {_URL_FORMS}") from None
-    backend = url.get_backend_name()
-    if backend in ("postgres", "postgresql"):
-        if "@" in f"{url.host}{url.database}":
-            raise _bad_url("the database URL has a second @; write one in a password as %40")
-        return url.set(drivername="postgresql+psycopg", query={**_POSTGRES_DEFAULTS, **url.query})
-    if backend != "sqlite":
-        raise _bad_url(f"only SQLite and PostgreSQL are supported; {_URL_FORMS}")
-    if url.database in (None, "", ":memory:") or url.host:
-        raise _bad_url(f"a SQLite database must be a file; {_URL_FORMS}")
-    if url.query or url.username or url.password or url.port:
-        raise _bad_url(f"a SQLite URL takes no options, user or port; {_URL_FORMS}")
-    return url.set(drivername="sqlite")
-
-
-def _bad_url(message: str) -> InvalidArgument:
-    return InvalidArgument(Reason.INVALID_DATABASE_URL, message)

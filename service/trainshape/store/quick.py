@@ -5,21 +5,16 @@ In a thread they would cost several times as much, because the thread and gRPC c
 
 import asyncio
 import sqlite3
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from trainshape.domain.changes import Head
-from trainshape.store.database import (
-    Database,
-    DatabaseUnavailable,
-    Query,
-    Rows,
-    cut_socket,
-    use_text_for_jsonb,
-)
+from trainshape.store.database import Database, Query, Rows
+from trainshape.store.failures import DatabaseUnavailable
+from trainshape.store.history import time_query
+from trainshape.store.hosts import cut_socket
 from trainshape.store.reader import HEAD_QUERY
-
-_Result = TypeVar("_Result")
 
 _TIMEOUT_SECONDS = 3.0
 MAX_CONCURRENT_FILTERS = 3
@@ -34,11 +29,14 @@ class _SqliteReads:
     """Inline: with a write-ahead log, a reader waits only for the recovery after a crash."""
 
     def __init__(self, database: Database) -> None:
-        (path,), _ = database.connect_arguments()
-        self._connection = sqlite3.connect(str(path), _TIMEOUT_SECONDS, isolation_level=None)
+        path = str(database.file)
+        self._connection = sqlite3.connect(path, _TIMEOUT_SECONDS, isolation_level=None)
 
     async def head(self) -> Head:
         return Head._make((await self.rows(HEAD_QUERY))[0])
+
+    async def holds(self, head: Head) -> bool:
+        return await self.rows(time_query(head.revision)) == [(head.time,)]
 
     async def rows(self, query: Query) -> Rows:
         try:
@@ -46,65 +44,58 @@ class _SqliteReads:
         except sqlite3.OperationalError as error:
             raise DatabaseUnavailable(str(error)) from error
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._connection.close()
 
 
 class _PostgresReads:
+    """Straight through libpq: with a cursor, a busy server makes an eighth fewer selections.
+
+    A read is one round trip and leaves nothing in the session, so a pooler may send it anywhere.
+    """
+
     def __init__(self, database: Database) -> None:
+        from psycopg.adapt import PyFormat, Transformer
+
+        self._transformer, self._any_format = Transformer, PyFormat.AUTO
         self._database = database
         self._semaphore = asyncio.Semaphore(MAX_CONCURRENT_FILTERS)
         self._idle: list[Any] = []
         self._resets = database.resets
+        self._connector = ThreadPoolExecutor(1, "db-connect")
+        self._connecting: asyncio.Future[Any] | None = None
 
     async def head(self) -> Head:
-        """It takes a connection without waiting for one, so run one at a time."""
-        return await self._run(self._read_head, _deadline())
+        """This and `holds` take a connection without waiting for one, so run one at a time."""
+        return Head._make((await self._run(HEAD_QUERY, _deadline()))[0])
+
+    async def holds(self, head: Head) -> bool:
+        return await self._run(time_query(head.revision), _deadline()) == [(head.time,)]
 
     async def rows(self, query: Query) -> Rows:
-        async def read(cursor: Any) -> Any:
-            await cursor.execute(query.for_postgres(), query.values, prepare=True)
-            return await cursor.fetchall()
-
         # The wait for the semaphore is bounded: the reads ahead all have earlier deadlines.
         deadline = _deadline()
         async with self._semaphore:
-            found: Rows = await self._run(read, deadline)
-        return found
+            return await self._run(query, deadline)
 
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().connection.pgconn.finish()
+    async def close(self) -> None:
+        if self._connecting:
+            await asyncio.wait([self._connecting])
+        self._connector.shutdown()
+        self._drop_idle()
 
-    async def _read_head(self, cursor: Any) -> Head:
-        """Straight through libpq: with a cursor, a busy server makes an eighth fewer selections."""
-        libpq, results = cursor.connection.pgconn, []
-        libpq.send_query(HEAD_QUERY.sql.encode())
-        while True:
-            while libpq.is_busy():
-                await _readable(libpq.socket)
-                libpq.consume_input()
-            if (result := libpq.get_result()) is None:
-                break
-            results.append(result)
-        if not results[-1].ntuples:
-            raise self._database.driver.OperationalError(results[-1].get_error_message())
-        return Head(int(results[-1].get_value(0, 0)), int(results[-1].get_value(0, 1)))
-
-    async def _run(self, read: Callable[[Any], Awaitable[_Result]], deadline: float) -> _Result:
+    async def _run(self, query: Query, deadline: float) -> Rows:
         loop = asyncio.get_running_loop()
-        if self._resets != self._database.resets:
-            self._resets = self._database.resets
-            self.close()
-        resets = self._resets
         try:
-            cursor = self._idle.pop() if self._idle else await self._connect(deadline)
-            # Cut the socket instead of cancelling: psycopg would wait for a frozen server's reply.
-            timer = loop.call_at(deadline, cut_socket, cursor.connection)
+            self._follow_resets()
+            connection = self._idle.pop() if self._idle else await self._connect(deadline)
+            resets = self._resets
+            # Cut the socket instead of cancelling: a frozen server would never confirm that.
+            timer = loop.call_at(deadline, cut_socket, connection)
             try:
-                result = await read(cursor)
+                rows = await self._read(connection, query)
             except BaseException:
-                cursor.connection.pgconn.finish()
+                connection.close()
                 raise
             finally:
                 timer.cancel()
@@ -114,29 +105,73 @@ class _PostgresReads:
             late = f"no answer within {_TIMEOUT_SECONDS:g} s"
             raise DatabaseUnavailable(late if loop.time() >= deadline else str(error)) from error
         if resets == self._database.resets and loop.time() < deadline:
-            self._idle.append(cursor)
+            self._idle.append(connection)
         else:
-            cursor.connection.pgconn.finish()
-        return result
+            connection.close()
+        return rows
+
+    async def _read(self, connection: Any, query: Query) -> Rows:
+        libpq, loop = connection.pgconn, asyncio.get_running_loop()
+        transformer = self._transformer(connection)
+        if query.values:
+            values = transformer.dump_sequence(query.values, [self._any_format] * len(query.values))
+            sql = query.sql.replace("?", "${}").format(*range(1, len(values) + 1))
+            libpq.send_query_params(sql.encode(), values, transformer.types, transformer.formats)
+        else:
+            libpq.send_query(query.sql.encode())
+        while libpq.flush():
+            await _ready(libpq.socket, loop.add_writer, loop.remove_writer)
+        results = []
+        while True:
+            while libpq.is_busy():
+                await _ready(libpq.socket, loop.add_reader, loop.remove_reader)
+                libpq.consume_input()
+            if (result := libpq.get_result()) is None:
+                break
+            results.append(result)
+        if not (result := results[-1]).nfields:
+            raise self._database.driver.OperationalError(result.get_error_message())
+        transformer.set_pgresult(result)
+        return transformer.load_rows(0, result.ntuples, tuple)
 
     async def _connect(self, deadline: float) -> Any:
-        arguments, options = self._database.connect_arguments()
+        """The attempt outlives the read that began it, so it gets past any silent hosts."""
         async with asyncio.timeout_at(deadline):
-            connection = await self._database.driver.AsyncConnection.connect(
-                *arguments, **options, autocommit=True
-            )
-        use_text_for_jsonb(connection)
-        return connection.cursor()
+            while not self._idle:
+                if self._connecting is None:
+                    self._connecting = asyncio.wrap_future(
+                        self._connector.submit(self._database.connect_to_postgres)
+                    )
+                    self._connecting.add_done_callback(self._connected)
+                await asyncio.shield(self._connecting)
+        return self._idle.pop()
+
+    def _connected(self, attempt: asyncio.Future[Any]) -> None:
+        self._connecting = None
+        if not attempt.exception():
+            self._follow_resets()
+            self._idle.append(attempt.result())
+
+    def _follow_resets(self) -> None:
+        if self._resets != self._database.resets:
+            self._resets = self._database.resets
+            self._drop_idle()
+
+    def _drop_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
 
 
-async def _readable(socket: int) -> None:
+async def _ready(
+    socket: int, watch: Callable[[int, Callable[[], None]], None], unwatch: Callable[[int], object]
+) -> None:
     """Watches the socket anew each time: uvloop stops watching one that has had an error."""
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(socket, readable.set)
+    ready = asyncio.Event()
+    watch(socket, ready.set)
     try:
-        await readable.wait()
+        await ready.wait()
     finally:
-        loop.remove_reader(socket)
+        unwatch(socket)
 
 
 def _deadline() -> float:

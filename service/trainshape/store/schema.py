@@ -15,18 +15,21 @@ from trainshape.data import seeded_accelerators
 from trainshape.domain.errors import FailedPrecondition, Reason
 from trainshape.store import tables
 from trainshape.store.database import Database, DatabaseUnavailable, Session
+from trainshape.store.history import mark_by_hand
 from trainshape.store.reader import read_head
 from trainshape.store.rows import new_row
 from trainshape.store.writer import lock_head
 
 # Any fixed number: replicas that start together take this lock in turn.
 _MIGRATION_LOCK = 0x7472_6169_6E73
+_FIRST_TABLES = {"head", "accelerators", "versions"}
 
 
 def migrate(database: Database) -> tuple[str | None, str]:
     """Upgrade in one transaction, under a lock. Returns the schema's version before and after."""
     config = _alembic_config()
     with _opened(database) as session:
+        _refuse_foreign(session, database)
         if session.is_sqlite:
             # With a write-ahead log, readers never wait for a writer.
             session.execute_when_free("PRAGMA journal_mode = WAL")
@@ -50,6 +53,7 @@ def copy_catalog(source: Database, target: Database) -> int:
     if source.file and not source.file.exists():
         raise empty
     with _opened(source) as reading:
+        _refuse_foreign(reading, source)
         found, newest = _schema_versions(reading, source, _alembic_config())
         if found not in (None, newest) and source.file:
             # An earlier release's backup. Migrate a copy of it, so that it stays as it is.
@@ -86,6 +90,15 @@ def copy_catalog(source: Database, target: Database) -> int:
     return revision
 
 
+def mark_lost(database: Database, first: int, last: int, now: int) -> int:
+    """Mark revisions that were lost while no server ran. Returns the revision afterwards."""
+    if database.file and not database.file.exists():
+        raise FailedPrecondition(Reason.DATABASE_EMPTY, f"{database.name} holds no catalog")
+    migrate(database)
+    with _opened(database) as session:
+        return mark_by_hand(session, first, last, now)
+
+
 @contextmanager
 def _opened(database: Database) -> Iterator[Session]:
     """A session whose failures give their cause: an operator reads these, not a caller."""
@@ -103,6 +116,17 @@ def _alembic_config() -> Config:
     location = str(files("trainshape") / "migrations")
     config.set_main_option("script_location", location.replace("%", "%%"))
     return config
+
+
+def _refuse_foreign(session: Session, database: Database) -> None:
+    """Every user of Alembic has this table, and its versions may even be named as ours are."""
+    found = set(sa.inspect(session.connection).get_table_names())
+    if "alembic_version" in found and not found >= _FIRST_TABLES:
+        raise FailedPrecondition(
+            Reason.DATABASE_UNUSABLE,
+            f"{database.name} has another application's alembic_version table; "
+            "give trainshape a database of its own",
+        )
 
 
 def _schema_versions(

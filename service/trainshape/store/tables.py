@@ -119,6 +119,15 @@ events = sa.Table(
     sa.PrimaryKeyConstraint("revision", "position"),
 )
 
+# Numbers that a failover or a restore has lost, by the revision that marked them. See `history.py`.
+lost_revisions = sa.Table(
+    "lost_revisions",
+    metadata,
+    *_columns(_ROW_ID, "revision"),
+    *_columns(sa.BigInteger, "first_revision", "last_revision"),
+    sa.PrimaryKeyConstraint("revision"),
+)
+
 demand = sa.Table(
     "demand",
     metadata,

@@ -1,5 +1,6 @@
 """One write: it holds the revision's lock, and saves its changes as the next revision."""
 
+import random
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -32,8 +33,10 @@ class Writer:
     def __init__(self, session: Session, now: int) -> None:
         self._session = session
         self.before = lock_head(session)
-        # Replicas' clocks differ, and a later revision must never look older.
-        self.after = Head(self.before.revision + 1, max(now, self.before.time + 1))
+        # Replicas' clocks differ, and a later revision must never look older. The step is random,
+        # because only their times tell two revisions of one number apart after a failover.
+        time = now if now > self.before.time else self.before.time + random.randint(1, 1000)
+        self.after = Head(self.before.revision + 1, time)
 
     def load_shapes(self, shape_names: Iterable[str]) -> dict[str, Shape]:
         """Working copies of these shapes, in the order given. One that is new has no versions."""

@@ -42,6 +42,22 @@ class Metrics:
         self.runs = Counter(
             "trainshape_runs", "Runs that were stored, by outcome.", ["outcome"], registry=registry
         )
+        self.database_failures = Counter(
+            "trainshape_database_failures",
+            "Work that the database failed. Selections' own reads are left out.",
+            ["work", "kind"],
+            registry=registry,
+        )
+        self.history_changes = Counter(
+            "trainshape_history_changes",
+            "Times that a worker found the database without a revision that it had seen.",
+            registry=registry,
+        )
+        self.log_lines_dropped = Counter(
+            "trainshape_log_lines_dropped",
+            "Log lines that could not be written.",
+            registry=registry,
+        )
         self.revision = Gauge(
             "trainshape_catalog_revision",
             "The newest revision that the server has seen.",

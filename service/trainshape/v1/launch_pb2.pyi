@@ -72,11 +72,17 @@ class PlanLaunchRequest(_message.Message):
     master_port: _builtins.int
     """The port on which node 0 waits for the others. 0 means 29500."""
     master_addr: _builtins.str
-    """The address at which the other nodes reach node 0. Empty means its hostname."""
+    """The address at which the other nodes reach node 0. Empty means its hostname, which may be a
+    loopback name or address only if every node's is.
+    """
     fill: _builtins.bool
-    """Replace names such as `{tp}` and `{context_length}` in the arguments with the shape's values."""
+    """Replace names such as `{tp}` and `{context_length}` in the arguments with the shape's values.
+    A name that the shape doesn't state is refused; `{{name}}` gives `{name}`.
+    """
     trainer_args: _builtins.bool
-    """Append the shape's recipe as its framework's own flags, for `megatron` and `transformers`."""
+    """Append the shape's recipe as its framework's own flags, for `megatron` and `transformers`.
+    A flag that the command already has is not added again.
+    """
     @_builtins.property
     def job(self) -> _selection_pb2.SelectShapeRequest:
         """The job. Its `accelerator_type` states what the hosts have, so it is required, must be
@@ -208,7 +214,9 @@ class PlanLaunchResponse(_message.Message):
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Each starts with its code: `TP_CROSSES_NODES` or `UNUSED_SLOTS`."""
+        """Each starts with its code: `COMMAND_DIFFERS_FROM_SHAPE`, `RECIPE_NOT_PASSED`,
+        `TP_CROSSES_NODES` or `UNUSED_SLOTS`.
+        """
 
     def __init__(
         self,

@@ -2,10 +2,11 @@
 """The signature and docstring of each RPC's method. `client/rpcs.py` adds the body."""
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from trainshape.v1.messages import *
 
@@ -391,7 +392,7 @@ class Methods:
         after_revision: int | None = None,
         page_size: int | None = None,
         page_token: str | None = None,
-        after_revision_time: .google.protobuf.Timestamp | Mapping[str, Any] | None = None,
+        after_revision_time: Timestamp | datetime | Mapping[str, Any] | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> Iterator[Event]:
@@ -414,7 +415,7 @@ class Methods:
         /,
         *,
         after_revision: int | None = None,
-        after_revision_time: .google.protobuf.Timestamp | Mapping[str, Any] | None = None,
+        after_revision_time: Timestamp | datetime | Mapping[str, Any] | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> Iterator[WatchCatalogResponse]:
@@ -543,10 +544,10 @@ class Methods:
 
         Args:
             message: The whole request, in place of its fields.
-            hostfile: The text of a hostfile: lines such as `gpu[01-04] slots=8` or `gpu05:8`.
+            hostfile: The text of a hostfile: lines such as `gpu[01-04] slots=8` or `gpu05,spare:8`.
             pool: The pool as a list; at most 65,536 hosts and 1,048,576 slots.
-            include: Use only these: `HOST[:SLOTS]` terms joined by `@`, such as
-                `gpu[01-02]@gpu03:0,2-5`.
+            include: Use only these: `HOSTS[:SLOTS]` terms joined by `@`, such as
+                `a,gpu[01-02]@gpu03:0,2-5`.
             exclude: Use all but these, written as `include` is.
             visible_devices: A `CUDA_VISIBLE_DEVICES` mask of indices, for a pool of one host. Set
                 but empty is refused.
@@ -589,11 +590,12 @@ class Methods:
                 Megatron's or Hugging Face's that contradicts the shape is refused.
             master_port: The port on which node 0 waits for the others. 0 means 29500.
             master_addr: The address at which the other nodes reach node 0. Empty means its
-                hostname.
+                hostname, which may be a loopback name or address only if every node's is.
             fill: Replace names such as `{tp}` and `{context_length}` in the arguments with the
-                shape's values.
+                shape's values. A name that the shape doesn't state is refused; `{{name}}` gives
+                `{name}`.
             trainer_args: Append the shape's recipe as its framework's own flags, for `megatron` and
-                `transformers`.
+                `transformers`. A flag that the command already has is not added again.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -1106,7 +1108,7 @@ class AsyncMethods:
         after_revision: int | None = None,
         page_size: int | None = None,
         page_token: str | None = None,
-        after_revision_time: .google.protobuf.Timestamp | Mapping[str, Any] | None = None,
+        after_revision_time: Timestamp | datetime | Mapping[str, Any] | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> AsyncIterator[Event]:
@@ -1129,7 +1131,7 @@ class AsyncMethods:
         /,
         *,
         after_revision: int | None = None,
-        after_revision_time: .google.protobuf.Timestamp | Mapping[str, Any] | None = None,
+        after_revision_time: Timestamp | datetime | Mapping[str, Any] | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> AsyncIterator[WatchCatalogResponse]:
@@ -1258,10 +1260,10 @@ class AsyncMethods:
 
         Args:
             message: The whole request, in place of its fields.
-            hostfile: The text of a hostfile: lines such as `gpu[01-04] slots=8` or `gpu05:8`.
+            hostfile: The text of a hostfile: lines such as `gpu[01-04] slots=8` or `gpu05,spare:8`.
             pool: The pool as a list; at most 65,536 hosts and 1,048,576 slots.
-            include: Use only these: `HOST[:SLOTS]` terms joined by `@`, such as
-                `gpu[01-02]@gpu03:0,2-5`.
+            include: Use only these: `HOSTS[:SLOTS]` terms joined by `@`, such as
+                `a,gpu[01-02]@gpu03:0,2-5`.
             exclude: Use all but these, written as `include` is.
             visible_devices: A `CUDA_VISIBLE_DEVICES` mask of indices, for a pool of one host. Set
                 but empty is refused.
@@ -1304,11 +1306,12 @@ class AsyncMethods:
                 Megatron's or Hugging Face's that contradicts the shape is refused.
             master_port: The port on which node 0 waits for the others. 0 means 29500.
             master_addr: The address at which the other nodes reach node 0. Empty means its
-                hostname.
+                hostname, which may be a loopback name or address only if every node's is.
             fill: Replace names such as `{tp}` and `{context_length}` in the arguments with the
-                shape's values.
+                shape's values. A name that the shape doesn't state is refused; `{{name}}` gives
+                `{name}`.
             trainer_args: Append the shape's recipe as its framework's own flags, for `megatron` and
-                `transformers`.
+                `transformers`. A flag that the command already has is not added again.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """

@@ -59,9 +59,9 @@ class ResolveSlotsRequest(_message.Message):
     NUM_GPUS_FIELD_NUMBER: _builtins.int
     DEFAULT_SLOTS_FIELD_NUMBER: _builtins.int
     hostfile: _builtins.str
-    """The text of a hostfile: lines such as `gpu[01-04] slots=8` or `gpu05:8`."""
+    """The text of a hostfile: lines such as `gpu[01-04] slots=8` or `gpu05,spare:8`."""
     include: _builtins.str
-    """Use only these: `HOST[:SLOTS]` terms joined by `@`, such as `gpu[01-02]@gpu03:0,2-5`."""
+    """Use only these: `HOSTS[:SLOTS]` terms joined by `@`, such as `a,gpu[01-02]@gpu03:0,2-5`."""
     exclude: _builtins.str
     """Use all but these, written as `include` is."""
     visible_devices: _builtins.str

@@ -124,7 +124,8 @@ class CatalogService:
 
     @rpc(Role.OPERATOR, Confinement.DENIED)
     async def list_events(self, request: pb.ListEventsRequest, call: Call) -> Message:
-        read = partial(queries.list_events, after_revision=request.after_revision, page=request)
+        after, time = request.after_revision, _time_after(request)
+        read = partial(queries.list_events, after_revision=after, time=time, page=request)
         events, token = await self._read(read)
         return pb.ListEventsResponse(events=map(changes.write_event, events), next_page_token=token)
 
@@ -132,7 +133,8 @@ class CatalogService:
     async def watch_catalog(
         self, request: pb.WatchCatalogRequest, call: Call
     ) -> AsyncIterator[Message]:
-        async for revision, events, count in self._follower.watch(request.after_revision):
+        watch = self._follower.watch(request.after_revision, _time_after(request))
+        async for revision, events, count, _ in watch:
             yield pb.WatchCatalogResponse(
                 revision=revision, events=map(changes.write_event, events), event_count=count
             )
@@ -194,3 +196,9 @@ class CatalogService:
                 revision=outcome.revision,
                 changes=len(outcome.changes),
             )
+
+
+def _time_after(request: pb.ListEventsRequest | pb.WatchCatalogRequest) -> int | None:
+    if not request.HasField("after_revision_time"):
+        return None
+    return request.after_revision_time.seconds * 10**6 + request.after_revision_time.nanos // 1000
