@@ -162,3 +162,30 @@ tests:
         exp_alerts:
           - exp_labels: {severity: page, job: trainshape, instance: c}
             exp_annotations: {summary: c answers from an older catalog than another replica.}
+
+  - name: a failover loses writes, and later the disks of the database and of the log fill
+    interval: 1m
+    input_series:
+      - {series: 'trainshape_history_changes_total{job="trainshape", instance="a"}', values: 0x4 1x70}
+      - {series: 'trainshape_database_failures_total{job="trainshape", work="write", kind="read_only"}', values: 0x4 3x70}
+      - {series: 'trainshape_database_failures_total{job="trainshape", work="write", kind="full"}', values: 0x29 1x45}
+      - {series: 'trainshape_log_lines_dropped_total{job="trainshape", instance="a"}', values: 0x29 9x45}
+    alert_rule_test:
+      - {alertname: TrainshapeHistoryChanged, eval_time: 4m}
+      - alertname: TrainshapeHistoryChanged
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: page, job: trainshape}
+            exp_annotations: {summary: The database has lost acknowledged writes.}
+      - {alertname: TrainshapeWritesFailing, eval_time: 11m}
+      - alertname: TrainshapeWritesFailing
+        eval_time: 36m
+        exp_alerts:
+          - exp_labels: {severity: page, job: trainshape, kind: full}
+            exp_annotations: {summary: The database refuses writes (full).}
+      - {alertname: TrainshapeLogLost, eval_time: 29m}
+      - alertname: TrainshapeLogLost
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: ticket, job: trainshape, instance: a}
+            exp_annotations: {summary: a can't write its log.}

@@ -90,3 +90,27 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.instance }} answers from an older catalog than another replica."
+
+      - alert: TrainshapeHistoryChanged
+        expr: sum by (job) (increase(trainshape_history_changes_total[1h])) > 0
+        labels: {severity: page}
+        annotations:
+          summary: The database has lost acknowledged writes.
+
+      # One failure for want of disk raises it. A database may be read-only for a moment in a failover.
+      - alert: TrainshapeWritesFailing
+        expr: |
+          sum by (job, kind) (
+            increase(trainshape_database_failures_total{kind=~"full|disk"}[15m]) > 0
+            or increase(trainshape_database_failures_total{kind="read_only"}[3m]) > 0
+          )
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "The database refuses writes ({{ $labels.kind }})."
+
+      - alert: TrainshapeLogLost
+        expr: increase(trainshape_log_lines_dropped_total[15m]) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} can't write its log."

@@ -18,6 +18,7 @@ from tests.deploy.files import (
 )
 from trainshape.cli.app import build
 from trainshape.store.aio import MAX_CONNECTIONS
+from trainshape.store.failures import FAILURES
 from trainshape.telemetry.metrics import Metrics
 from trainshape.wire.rpcs import SERVICES
 
@@ -28,7 +29,7 @@ FLAGS = {
 }
 ALERTS = "deploy/prometheus/alerts.yaml"
 RULES = document("prometheus/alerts.yaml")["groups"][0]["rules"]
-OTHER_TOOLS_FLAGS = {"--build-arg", "--format", "--secret"}
+OTHER_TOOLS_FLAGS = {"--build-arg", "--secret"}
 
 
 def metric_labels():
@@ -88,6 +89,7 @@ def test_alerts_ask_for_real_metrics_labels_and_values():
     labels = metric_labels()
     methods = {name for service in SERVICES for name in service.methods_by_name}
     values = {"method": methods, "code": set(grpc.StatusCode.__members__)}
+    values["kind"] = {failure.kind for failure in FAILURES}
     selectors = re.findall(r"(trainshape_\w+)(?:\{(.*?)\})?", text(ALERTS))
     assert len(selectors) > len(RULES)
     for series, matchers in selectors:
