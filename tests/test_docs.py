@@ -1,7 +1,8 @@
 """The manual's commands run and print what it shows, and its links lead somewhere.
 
 Each page gets a new server with the starter catalog, and a folder with a copy of `examples/`. In
-a `console` block, `...` stands for any text, and a line of it for any lines.
+a `console` block, `...` stands for any text, and a line of it for any lines. A page that
+submits jobs, as the README does, gets a real Slurm, and each job must complete.
 """
 
 import importlib.util
@@ -21,6 +22,7 @@ from trainshape.manifest import starter_catalog
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(console|python)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+USES_SLURM = re.compile(r"--on slurm|[$|] sbatch")
 DEFAULT_TARGET = "127.0.0.1:50051"
 
 
@@ -64,7 +66,11 @@ def test_a_page_runs_as_shown(page, start_server, tmp_path, request):
     server.client().apply_catalog(catalog=starter_catalog())
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
-    environment = clean_environment() | {
+    uses_slurm = any(USES_SLURM.search(block) for _, block in blocks)
+    slurm = request.getfixturevalue("slurm") if uses_slurm else None
+    if slurm and not importlib.util.find_spec("torch"):
+        pytest.skip("this page's jobs need torch")
+    environment = (slurm.environment if slurm else clean_environment()) | {
         "PATH": path,
         "TRAINSHAPE_TARGET": server.target,
         "PYTHONUNBUFFERED": "1",
@@ -82,6 +88,8 @@ def test_a_page_runs_as_shown(page, start_server, tmp_path, request):
         ran = run("bash", "-c", command)
         assert matches(shown, ran.stdout), f"$ {command}\n{ran.stdout}"
         assert shown or ran.returncode == 0, command
+        for job in re.findall(r"^Submitted batch job (\d+)", ran.stdout, re.MULTILINE):
+            assert slurm.wait(job) == "COMPLETED", (tmp_path / f"slurm-{job}.out").read_text()
     program = "\n".join(block for kind, block in blocks if kind == "python")
     if re.search("(import|from) torch", program) and not importlib.util.find_spec("torch"):
         pytest.skip("this page's Python needs torch")

@@ -137,6 +137,8 @@ def test_a_trial_that_runs_out_of_memory_revokes_the_draft(site):
     [
         ("echo trainshape: max_seq_len=512", []),
         ("true", ["--max-seq-len", 512]),
+        ("true --seq-length 512", []),
+        ("true --max_length=512", ["--max-seq-len", 4096]),
         ("echo trainshape: max_seq_len=512", ["--max-seq-len", 4096]),
     ],
 )
@@ -189,8 +191,10 @@ def test_a_local_job_keeps_the_mask_and_never_sees_the_token(site, monkeypatch):
 
 def test_a_trial_that_cannot_start_runs_and_reports_nothing(site, monkeypatch):
     site.add("wide", node_count=2)
+    site.add("big", recipe={"micro_batch_size": 4})
     Path("mine.log").write_text("kept")
     refused = {
+        "micro batch of 4": site.shell("true --micro-batch-size 1", version=version_name("big")),
         "needs 2 nodes": site.shell("touch ran", version=version_name("wide")),
         "mine.log: File exists": site.shell("touch ran", "--log", "mine.log"),
         "can't start 'missing'": site.trial("--launcher", "direct", "--", "missing"),

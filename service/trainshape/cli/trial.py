@@ -19,11 +19,13 @@ from trainshape.display.changes import print_changes
 from trainshape.display.output import print_json
 from trainshape.display.runs import outcome_words
 from trainshape.domain.errors import FailedPrecondition, Reason, TrainshapeError, plain
+from trainshape.v1 import catalog_pb2
 from trainshape.v1 import messages as pb
 
 if TYPE_CHECKING:
     from trainshape.client import Client
-    from trainshape.trials import Job
+
+_NOT_PINNED = "ACCELERATOR_NOT_PINNED"
 
 
 def trial(
@@ -51,6 +53,7 @@ def trial(
     Example: trainshape trial VERSION --on slurm -- train.py
     """
     from trainshape import trials
+    from trainshape.wire.launch import read_launch
 
     if on == "local" and (scheduler.queue or scheduler.sbatch_option):
         raise typer.BadParameter("--queue and --sbatch-option need --on slurm")
@@ -66,11 +69,20 @@ def trial(
             trial=True,
             **scheduler.fields(),
         )
-        job = _job(on, request, client.plan_job(request))
+        plan = client.plan_job(request)
+    script, _ = read_launch(request)
+    limit = min(filter(None, (max_seq_len, trials.length_limit(version, script))), default=0)
+    if on == "slurm":
+        job: trials.Job = trials.SlurmJob(plan.text, request.sbatch_options, _tell)
+        print_plan_warnings(plan.warnings)
+    else:
+        job = trials.LocalJob(version, script, dict(request.env))
+        print_plan_warnings(each for each in plan.warnings if not each.startswith(_NOT_PINNED))
+        _tell(f"warning: this machine is taken to have {version.snapshot.accelerator_type}")
     with _interruptions() as is_interrupted:
         _tell(f"The log is {log}.")
         exit_code = trials.run_to_end(job, log, _show, is_interrupted)
-    run, cause, length_is_assumed = trials.run_of(version, log, exit_code, max_seq_len)
+    run, cause, length_is_assumed = trials.run_of(version, log, exit_code, limit)
     run.run_id = run_id
     run.uri = uri or log.absolute().as_uri().replace("//", f"//{socket.gethostname()}", 1)
     if length_is_assumed and run.outcome != run.FAILED:
@@ -89,24 +101,10 @@ def trial(
         context = version.snapshot.max_supported_context_length
         message = f"the run reached {run.max_seq_len:,} of the draft's {context:,} tokens"
         raise FailedPrecondition(Reason.RUN_TOO_SHORT, f"{message}; its data must fill the context")
-    if not any(change.action == pb.VALIDATED for change in response.changes):
+    if not any(change.action == catalog_pb2.VALIDATED for change in response.changes):
         with connection.client() as client:
             if client.get_version(name=version.name).state != version.VALIDATED:
                 raise trials.trial_failed(f"the run succeeded, but {version.name} is revoked")
-
-
-def _job(on: str, request: pb.PlanJobRequest, plan: pb.PlanJobResponse) -> "Job":
-    from trainshape import trials
-    from trainshape.wire.launch import read_launch
-
-    if on == "slurm":
-        print_plan_warnings(plan.warnings)
-        return trials.SlurmJob(plan.text, request.sbatch_options, _tell)
-    version = plan.selection.version
-    job = trials.LocalJob(version, read_launch(request)[0], dict(request.env))
-    print_plan_warnings(each for each in plan.warnings if "ACCELERATOR_NOT_PINNED" not in each)
-    _tell(f"warning: this machine is taken to have {version.snapshot.accelerator_type}")
-    return job
 
 
 def _report(client: "Client", run: pb.Run) -> tuple[pb.ReportRunResponse, bool]:

@@ -78,9 +78,10 @@ def _srun(asked: Mapping[str, str]) -> Iterator[str]:
     # With these repeated, an allocation that was changed on sbatch's command line is refused.
     nodes, gres = asked["nodes"], _literal(asked["gres"])
     yield f"srun --nodes={nodes} --ntasks={nodes} --ntasks-per-node=1 --gres={gres}"
-    # Some releases of srun don't inherit the job's CPUs, and would give the launcher one.
-    cpus = '--cpus-per-task="$SLURM_CPUS_PER_TASK" ' if "cpus-per-task" in asked else ""
-    yield f"{cpus}--cpu-bind=none --export=ALL --kill-on-bad-exit=1 --wait=0"
+    # Some releases of srun don't inherit the job's CPUs, and a site may bind a task to one core.
+    cpus = '${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"}'
+    yield cpus if "cpus-per-task" in asked else "--cpu-bind=none"
+    yield "--export=ALL --kill-on-bad-exit=1 --wait=0"
     yield '/bin/bash -euo pipefail -c "$on_each_node"'
 
 

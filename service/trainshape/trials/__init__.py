@@ -2,6 +2,15 @@
 
 from trainshape.trials.local import LocalJob
 from trainshape.trials.slurm import SlurmJob
-from trainshape.trials.trial import Job, job_for, run_of, run_to_end, trial_failed
+from trainshape.trials.trial import Job, job_for, length_limit, run_of, run_to_end, trial_failed
 
-__all__ = ["Job", "LocalJob", "SlurmJob", "job_for", "run_of", "run_to_end", "trial_failed"]
+__all__ = [
+    "Job",
+    "LocalJob",
+    "SlurmJob",
+    "job_for",
+    "length_limit",
+    "run_of",
+    "run_to_end",
+    "trial_failed",
+]
