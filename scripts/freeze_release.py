@@ -57,6 +57,11 @@ def populate(client) -> None:
     client.revoke_versions(names=[version_name("rolled", 3)], reason="NaN loss")
     apply(client, shape("gone/kept", trainer_mode="FORWARD_ONLY"), prune=True)
     client.create_version(parent=shape_name("draft"), snapshot=snapshot(parameter_count=5))
+    run = {"version": version_name("rolled", 2), "uri": "s3://é", "peak_memory_bytes": 2**36}
+    for outcome, length in (("SUCCEEDED", 1024), ("FAILED", 0), ("OUT_OF_MEMORY", 4096)):
+        ended = {"run_id": outcome.lower(), "outcome": outcome, "max_seq_len": length}
+        speed = {"tokens_per_second_per_accelerator": 0.1}
+        client.report_run(run=run | ended | speed, update_catalog=True)
     selected(client, "acme/tuned", account="acme", alternative_accelerator_types=["H100", "x1"])
     selected(client, "x", allow_compatible=True, model={**model, "base_model": ""})
     with suppress(NoTrainingConfiguration):

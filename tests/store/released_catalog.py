@@ -14,6 +14,11 @@ def answers(client):
     found = {name: list(map(MessageToDict, getattr(client, f"list_{name}")())) for name in lists}
     # The list of accelerators also has those that a release packages, so compare what is stored.
     found["accelerators"] = list(map(MessageToDict, client.export_catalog().catalog.accelerators))
+    found["runs"] = [
+        MessageToDict(run)
+        for version in client.list_versions()
+        for run in client.list_runs(parent=version.name)
+    ]
     found["replays"] = [
         client.explain_selection(request=each.request, revision=revision).selection.version.name
         for each in client.list_demand()

@@ -1,6 +1,5 @@
 """Runs: recording them, listing them, and what one may change in the catalog."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from trainshape.catalog.paging import Page, Pager, PageRequest
@@ -26,9 +25,6 @@ from trainshape.domain.versions import State, Version
 from trainshape.store import runs as store
 from trainshape.store.database import Session
 from trainshape.store.reader import Listing, Reader
-
-# Each is checked while the write lock is held.
-_MAX_FALLBACKS = 100
 
 
 class Reported(NamedTuple):
@@ -128,22 +124,16 @@ def _act(
         return []
     if not 0 < run.max_seq_len <= context:
         return [f"only a run with a max_seq_len from 1 to {context:,} can revoke {version.name}"]
-    warnings: list[str] = []
-    if version.latest_validated:
-        # An account's own editors stop counting once its shape is public.
-        writers = [""] if version.public else ["", version.account]
-        proofs = store.proofs_below(session, version.name, writers, run.max_seq_len, _MAX_FALLBACKS)
-        warnings += _shorten(shape, version, proofs, reference)
+    is_latest = version.latest_validated
+    warnings = _shorten(session, shape, version, run.max_seq_len, reference) if is_latest else []
     reason = f"out of memory at {run.max_seq_len:,} tokens, in run {run.run_id}"
     shape.revoke([version.number], reason)
-    if version.latest_validated and (latest := shape.latest):
-        length = latest.snapshot.max_supported_context_length
-        is_same = latest.snapshot == version.snapshot._replace(max_supported_context_length=length)
-        if is_same and length >= run.max_seq_len:
-            warnings.append(
-                f"{latest.name} is selected again, but differs only in its context, so it will "
-                "run out of memory too; revoke it"
-            )
+    latest = shape.latest
+    if is_latest and latest and _context_if_alike(latest, version) >= run.max_seq_len:
+        warnings.append(
+            f"{latest.name} is selected again, but differs only in its context, so it will run "
+            "out of memory too; revoke it"
+        )
     return warnings
 
 
@@ -164,19 +154,28 @@ def _validate(shape: Shape, draft: Version, run: Run, reference: Reference) -> l
 
 
 def _shorten(
-    shape: Shape, version: Version, proofs: list[Run], reference: Reference
-) -> Iterator[str]:
-    """Validate the version again at the longest proven context that is allowed. Yields warnings."""
-    revoked = {each.digest: each.name for each in shape.versions if each.state is State.REVOKED}
-    for proof in proofs:
-        snapshot = version.snapshot._replace(max_supported_context_length=proof.max_seq_len)
-        digest = digest_of(snapshot)
-        refused, warned = review(snapshot, reference)
-        if digest in revoked or refused:
-            cause = f"that is {revoked[digest]}, which is revoked" if not refused else refused[0]
-            yield f"a context of {proof.max_seq_len:,} is passed over: {cause}"
-            continue
-        shorter = shape.add(snapshot, digest, reference.models.get(snapshot.base_model))
-        shape.validate(shorter.number, proof.as_evidence(), reinstate=False)
-        yield from map(str, warned)
-        return
+    session: Session, shape: Shape, version: Version, below: int, reference: Reference
+) -> list[str]:
+    """Validate the version's snapshot with the longest context that a writer's run has proven."""
+    # An account's own editors stop counting once its shape is public.
+    writers = [""] if version.public else ["", version.account]
+    revoked = {
+        _context_if_alike(each, version) for each in shape.versions if each.state is State.REVOKED
+    }
+    proof = store.longest_proof(session, version.name, writers, below, revoked)
+    if proof is None:
+        return []
+    snapshot = version.snapshot._replace(max_supported_context_length=proof.max_seq_len)
+    refused, warned = review(snapshot, reference)
+    if refused:
+        return [f"no version of {proof.max_seq_len:,} tokens is made: {each}" for each in refused]
+    shorter = shape.add(snapshot, digest_of(snapshot), reference.models.get(snapshot.base_model))
+    shape.validate(shorter.number, proof.as_evidence(), reinstate=False)
+    return list(map(str, warned))
+
+
+def _context_if_alike(other: Version, version: Version) -> int:
+    """The context of `other` if the two differ in nothing else, and otherwise 0."""
+    length = other.snapshot.max_supported_context_length
+    is_alike = other.snapshot == version.snapshot._replace(max_supported_context_length=length)
+    return length if is_alike else 0

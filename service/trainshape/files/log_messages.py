@@ -47,7 +47,8 @@ _MESSAGES = {
     Sign.SHARED_MEMORY: [
         "insufficient shared memory",
         "out of shared memory",
-        r"unable to (write to file </torch_|allocate shared memory)",
+        "unable to write to file </torch_",
+        "(unable to|Couldn't) allocate shared memory",
         "Error while creating shared memory segment",
     ],
     Sign.HOST_MEMORY: [
@@ -71,7 +72,7 @@ _MESSAGES = {
         r"Failed to CUDA (calloc|malloc)( async)? \d",
         "(CU|HIP)(BLAS|SOLVER|SPARSE|DNN)_STATUS_ALLOC_FAILED",
         "DEVICE_ALLOCATION_FAILED",
-        r"HSA_STATUS_ERROR_OUT_OF_RESOURCES.{0,400}Available Free mem : 0 MB",
+        r"HSA_STATUS_ERROR_OUT_OF_RESOURCES.{0,400}Available Free mem : \d{1,3} MB",
         r"RESOURCE_EXHAUSTED: Out of memory",
     ],
     Sign.CUDA_MEMORY: [
@@ -117,10 +118,11 @@ _MESSAGES = {
 _PATTERNS = {sign: re.compile("|".join(each)) for sign, each in _MESSAGES.items()}
 # Looking for plain words first is many times quicker than the patterns are.
 _KEYWORDS = (
-    *("error", "exception", "traceback", "assertion", "interrupt", "kill", "cancelled", "term_"),
-    *("of memory", "on memory", "shared memory", "memory access", "pin_memory", "</torch_"),
-    *("alloc ", "_alloc", "allocate memory", "allocator", "-side assert", "by peer", "nccl comm"),
-    *("exit", "retrying", "skipping", "reducing", "decreasing"),
+    *("Error", "Exception", "Traceback", "Assertion", "-side assert", "Interrupt", "Failed to"),
+    *("Kill", "killed", "kill event", "CANCELLED", "TERM_", "exitcode", "exits with", "Exited"),
+    *("of memory", "Of Memory", "OUT_OF_", "on memory", "shared memory", "memory access"),
+    *("ALLOC", "bad_alloc", "allocate memory", "Allocator", "pin_memory", "</torch_"),
+    *("by peer", "NCCL error", "NCCL comm", "etrying", "kipping", "educing", "ecreasing"),
 )
 
 _WARNING = re.compile(r"(?<!NCCL )\bWARN|[Ww]arning\b|\[W\d* ")
@@ -146,9 +148,9 @@ _PROGRESS = re.compile(
 _NOT_TRAINING = re.compile("loading|fetching|map[: ]|tokeniz|wandb:")
 
 
-def has_keyword(lower: str) -> bool:
-    """False if no line of this lower-case text has a sign."""
-    return any(map(lower.__contains__, _KEYWORDS))
+def has_keyword(text: str) -> bool:
+    """False if no line of the text has a sign."""
+    return any(map(text.__contains__, _KEYWORDS))
 
 
 def sign_of(line: str) -> tuple[Sign, int] | None:
@@ -170,8 +172,9 @@ def sign_of(line: str) -> tuple[Sign, int] | None:
     return None
 
 
-def progress_in(lower: str) -> Iterator[tuple[str, str]]:
-    """Each counter of training in this lower-case line, with its value."""
+def progress_in(line: str) -> Iterator[tuple[str, str]]:
+    """Each counter of training in the line, with its value."""
+    lower = line.lower()
     if not _NOT_TRAINING.search(lower):
         # The first of each kind: a line may give several losses.
         found = reversed(list(_PROGRESS.finditer(lower)))

@@ -44,7 +44,7 @@ def outcome_of(path: str | Path, exit_code: int) -> LogOutcome:
     """Read the log once, in constant memory. A negative `exit_code` is a signal's number."""
     ending = _Ending()
     for text in _blocks(Path(path)):
-        if ending.is_failing or has_keyword(text.lower()):
+        if ending.is_failing or has_keyword(text):
             for line in text.replace("\r", "\n").split("\n"):
                 ending.read(line)
     return ending.outcome(exit_code)
@@ -93,13 +93,12 @@ class _Ending:
         return bool(self._cause or self._launcher_line)
 
     def read(self, line: str) -> None:
-        lower = line.lower()
-        if has_keyword(lower) and (found := sign_of(line)):
+        if has_keyword(line) and (found := sign_of(line)):
             sign, start = found
             self._note(sign, plain(line[start : start + _QUOTED_CHARACTERS].strip()))
         elif self.is_failing:
             # One more step proves nothing: other ranks lag, and a bar is drawn again at exit.
-            for kind, value in progress_in(lower):
+            for kind, value in progress_in(line):
                 if self._progress.setdefault(kind, value) != value:
                     self._recover()
                     return

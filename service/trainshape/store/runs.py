@@ -57,17 +57,19 @@ def mark_changed_catalog(session: Session, stored: StoredRun) -> None:
     session.execute(runs.update().where(runs.c.id == stored.id).values(changed_catalog=True))
 
 
-def proofs_below(
-    session: Session, version: str, accounts: Collection[str], length: int, limit: int
-) -> list[Run]:
-    """These accounts' runs that prove a shorter length, the longest first."""
+def longest_proof(
+    session: Session, version: str, accounts: Collection[str], below: int, excluded: Collection[int]
+) -> Run | None:
+    """Of these accounts' runs, the one that proves the greatest length that is not excluded."""
     query = sa.select(runs.c.record).where(
         runs.c.version == version,
         runs.c.account.in_(accounts),
-        runs.c.proven_length.between(1, length - 1),
+        runs.c.proven_length.between(1, below - 1),
+        runs.c.proven_length.not_in(excluded),
     )
     query = query.order_by(runs.c.proven_length.desc(), runs.c.create_time.desc())
-    return list(map(Run.from_json, session.execute(query.limit(limit)).scalars()))
+    record = session.execute(query.limit(1)).scalar()
+    return Run.from_json(record) if record else None
 
 
 def list_runs(
