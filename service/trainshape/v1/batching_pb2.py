@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctrainshape/v1/batching.proto\x12\rtrainshape.v1\"\xda\x02\n\x12PlanBatchesRequest\x12\x16\n\x0esample_lengths\x18\x01 \x03(\x05\x12\x14\n\x0ctoken_budget\x18\x02 \x01(\x05\x12\r\n\x05shape\x18\x03 \x01(\t\x12<\n\x08strategy\x18\x04 \x01(\x0e\x32*.trainshape.v1.PlanBatchesRequest.Strategy\x12\x1a\n\x12\x64\x61ta_parallel_size\x18\x05 \x01(\x05\x12\x14\n\x0cwarmup_steps\x18\x06 \x01(\x05\x12\x1d\n\x15warmup_initial_tokens\x18\x07 \x01(\x05\x12\x13\n\x0b\x62uffer_size\x18\x08 \x01(\x05\x12\x0c\n\x04seed\x18\t \x01(\x03\x12\x16\n\x0e\x61llow_oversize\x18\n \x01(\x08\"=\n\x08Strategy\x12\x18\n\x14STRATEGY_UNSPECIFIED\x10\x00\x12\x0c\n\x08\x42\x45ST_FIT\x10\x01\x12\t\n\x05QUEUE\x10\x02\"V\n\x05\x42\x61tch\x12\x0f\n\x07samples\x18\x01 \x03(\x05\x12\x0e\n\x06tokens\x18\x02 \x01(\x05\x12\x0c\n\x04step\x18\x03 \x01(\x05\x12\x0c\n\x04rank\x18\x04 \x01(\x05\x12\x10\n\x08oversize\x18\x05 \x01(\x08\"f\n\x13PlanBatchesResponse\x12%\n\x07\x62\x61tches\x18\x01 \x03(\x0b\x32\x14.trainshape.v1.Batch\x12\x14\n\x0ctoken_budget\x18\x02 \x01(\x05\x12\x12\n\nefficiency\x18\x03 \x01(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctrainshape/v1/batching.proto\x12\rtrainshape.v1\"\xfb\x03\n\x12PlanBatchesRequest\x12\x16\n\x0esample_lengths\x18\x01 \x03(\x05\x12\x14\n\x0ctoken_budget\x18\x02 \x01(\x05\x12\r\n\x05shape\x18\x03 \x01(\t\x12<\n\x08strategy\x18\x04 \x01(\x0e\x32*.trainshape.v1.PlanBatchesRequest.Strategy\x12\x1a\n\x12\x64\x61ta_parallel_size\x18\x05 \x01(\x05\x12\x14\n\x0cwarmup_steps\x18\x06 \x01(\x05\x12\x1d\n\x15warmup_initial_tokens\x18\x07 \x01(\x05\x12\x13\n\x0b\x62uffer_size\x18\x08 \x01(\x05\x12\x0c\n\x04seed\x18\t \x01(\x03\x12\x16\n\x0e\x61llow_oversize\x18\n \x01(\x08\x12\x1a\n\x12pad_to_multiple_of\x18\x0b \x01(\x05\x12\x0e\n\x06padded\x18\x0c \x01(\x08\x12#\n\x1bgradient_accumulation_steps\x18\r \x01(\x05\x12\x0f\n\x07\x62\x61lance\x18\x0e \x01(\x08\x12\x13\n\x0bhidden_size\x18\x0f \x01(\x05\x12\x0e\n\x06repack\x18\x10 \x01(\x08\x12\x18\n\x10samples_per_step\x18\x11 \x01(\x05\"=\n\x08Strategy\x12\x18\n\x14STRATEGY_UNSPECIFIED\x10\x00\x12\x0c\n\x08\x42\x45ST_FIT\x10\x01\x12\t\n\x05QUEUE\x10\x02\"\x85\x01\n\x05\x42\x61tch\x12\x0f\n\x07samples\x18\x01 \x03(\x05\x12\x0e\n\x06tokens\x18\x02 \x01(\x05\x12\x0c\n\x04step\x18\x03 \x01(\x05\x12\x0c\n\x04rank\x18\x04 \x01(\x05\x12\x10\n\x08oversize\x18\x05 \x01(\x08\x12\x15\n\rpadded_tokens\x18\x06 \x01(\x05\x12\x16\n\x0eoptimizer_step\x18\x07 \x01(\x05\"z\n\x13PlanBatchesResponse\x12%\n\x07\x62\x61tches\x18\x01 \x03(\x0b\x32\x14.trainshape.v1.Batch\x12\x14\n\x0ctoken_budget\x18\x02 \x01(\x05\x12\x12\n\nefficiency\x18\x03 \x01(\x01\x12\x12\n\nidle_share\x18\x04 \x01(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,11 +32,11 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'trainshape.v1.batching_pb2'
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PLANBATCHESREQUEST']._serialized_start=48
-  _globals['_PLANBATCHESREQUEST']._serialized_end=394
-  _globals['_PLANBATCHESREQUEST_STRATEGY']._serialized_start=333
-  _globals['_PLANBATCHESREQUEST_STRATEGY']._serialized_end=394
-  _globals['_BATCH']._serialized_start=396
-  _globals['_BATCH']._serialized_end=482
-  _globals['_PLANBATCHESRESPONSE']._serialized_start=484
-  _globals['_PLANBATCHESRESPONSE']._serialized_end=586
+  _globals['_PLANBATCHESREQUEST']._serialized_end=555
+  _globals['_PLANBATCHESREQUEST_STRATEGY']._serialized_start=494
+  _globals['_PLANBATCHESREQUEST_STRATEGY']._serialized_end=555
+  _globals['_BATCH']._serialized_start=558
+  _globals['_BATCH']._serialized_end=691
+  _globals['_PLANBATCHESRESPONSE']._serialized_start=693
+  _globals['_PLANBATCHESRESPONSE']._serialized_end=815
 # @@protoc_insertion_point(module_scope)

@@ -58,6 +58,13 @@ class PlanBatchesRequest(_message.Message):
     BUFFER_SIZE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     ALLOW_OVERSIZE_FIELD_NUMBER: _builtins.int
+    PAD_TO_MULTIPLE_OF_FIELD_NUMBER: _builtins.int
+    PADDED_FIELD_NUMBER: _builtins.int
+    GRADIENT_ACCUMULATION_STEPS_FIELD_NUMBER: _builtins.int
+    BALANCE_FIELD_NUMBER: _builtins.int
+    HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
+    REPACK_FIELD_NUMBER: _builtins.int
+    SAMPLES_PER_STEP_FIELD_NUMBER: _builtins.int
     token_budget: _builtins.int
     """The tokens that a batch may hold."""
     shape: _builtins.str
@@ -78,6 +85,26 @@ class PlanBatchesRequest(_message.Message):
     """Fixes the order of `BEST_FIT`'s batches, on every machine. Not negative."""
     allow_oversize: _builtins.bool
     """Gives a sample beyond the budget a batch of its own, in place of an error. Not with `shape`."""
+    pad_to_multiple_of: _builtins.int
+    """Each sample counts as its length, rounded up to this. 0 means 1 or, with `shape`, what its
+    context and sequence parallelism need.
+    """
+    padded: _builtins.bool
+    """For trainers that pad: a batch counts as its samples times its longest."""
+    gradient_accumulation_steps: _builtins.int
+    """The steps in an optimizer step. The plan has a multiple of this many; 0 means 1."""
+    balance: _builtins.bool
+    """Gives the ranks of a step batches of about the same cost. A sample of L tokens, padding
+    included, costs L·(6·`hidden_size` + L).
+    """
+    hidden_size: _builtins.int
+    """The model's width, for that cost; 0 means that of the shape's model, or else 4,096."""
+    repack: _builtins.bool
+    """Lets `seed` also change which samples share a batch."""
+    samples_per_step: _builtins.int
+    """Each optimizer step takes the next this many samples, in few batches a rank, and is balanced;
+    0 means no such rule. Not with `warmup_steps` or `repack`.
+    """
     @_builtins.property
     def sample_lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens in each sample, at least 1; at most 5,000,000 samples. Batches name them by index."""
@@ -95,10 +122,17 @@ class PlanBatchesRequest(_message.Message):
         buffer_size: _builtins.int = ...,
         seed: _builtins.int = ...,
         allow_oversize: _builtins.bool = ...,
+        pad_to_multiple_of: _builtins.int = ...,
+        padded: _builtins.bool = ...,
+        gradient_accumulation_steps: _builtins.int = ...,
+        balance: _builtins.bool = ...,
+        hidden_size: _builtins.int = ...,
+        repack: _builtins.bool = ...,
+        samples_per_step: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_oversize", b"allow_oversize", "buffer_size", b"buffer_size", "data_parallel_size", b"data_parallel_size", "sample_lengths", b"sample_lengths", "seed", b"seed", "shape", b"shape", "strategy", b"strategy", "token_budget", b"token_budget", "warmup_initial_tokens", b"warmup_initial_tokens", "warmup_steps", b"warmup_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_oversize", b"allow_oversize", "balance", b"balance", "buffer_size", b"buffer_size", "data_parallel_size", b"data_parallel_size", "gradient_accumulation_steps", b"gradient_accumulation_steps", "hidden_size", b"hidden_size", "pad_to_multiple_of", b"pad_to_multiple_of", "padded", b"padded", "repack", b"repack", "sample_lengths", b"sample_lengths", "samples_per_step", b"samples_per_step", "seed", b"seed", "shape", b"shape", "strategy", b"strategy", "token_budget", b"token_budget", "warmup_initial_tokens", b"warmup_initial_tokens", "warmup_steps", b"warmup_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -115,6 +149,8 @@ class Batch(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     OVERSIZE_FIELD_NUMBER: _builtins.int
+    PADDED_TOKENS_FIELD_NUMBER: _builtins.int
+    OPTIMIZER_STEP_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
     """The sum of their lengths."""
     step: _builtins.int
@@ -123,6 +159,12 @@ class Batch(_message.Message):
     """The data-parallel rank, from 0."""
     oversize: _builtins.bool
     """Whether this is a single sample beyond the full budget."""
+    padded_tokens: _builtins.int
+    """`tokens` and their padding: what counts against the budget."""
+    optimizer_step: _builtins.int
+    """The optimizer step, from 0. Where this and `padded_tokens` only repeat `step` and `tokens`,
+    both are left out of a response that would otherwise be too large.
+    """
     @_builtins.property
     def samples(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Indices into `sample_lengths`; never empty."""
@@ -135,10 +177,12 @@ class Batch(_message.Message):
         step: _builtins.int = ...,
         rank: _builtins.int = ...,
         oversize: _builtins.bool = ...,
+        padded_tokens: _builtins.int = ...,
+        optimizer_step: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["oversize", b"oversize", "rank", b"rank", "samples", b"samples", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["optimizer_step", b"optimizer_step", "oversize", b"oversize", "padded_tokens", b"padded_tokens", "rank", b"rank", "samples", b"samples", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -153,10 +197,15 @@ class PlanBatchesResponse(_message.Message):
     BATCHES_FIELD_NUMBER: _builtins.int
     TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
     EFFICIENCY_FIELD_NUMBER: _builtins.int
+    IDLE_SHARE_FIELD_NUMBER: _builtins.int
     token_budget: _builtins.int
     """The full budget: the request's, or the shape's context length."""
     efficiency: _builtins.float
     """The share of the batches' budgets that tokens fill, from 0 to 1; 0 without samples."""
+    idle_share: _builtins.float
+    """The modelled share of their time that ranks wait for the slowest: over all optimizer steps,
+    1 − a rank's mean cost ÷ the highest, weighted by the highest.
+    """
     @_builtins.property
     def batches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Batch]:
         """The batches, by step and then by rank."""
@@ -167,10 +216,11 @@ class PlanBatchesResponse(_message.Message):
         batches: _abc.Iterable[Global___Batch] | None = ...,
         token_budget: _builtins.int = ...,
         efficiency: _builtins.float = ...,
+        idle_share: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "efficiency", b"efficiency", "token_budget", b"token_budget"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "efficiency", b"efficiency", "idle_share", b"idle_share", "token_budget", b"token_budget"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -224,7 +224,7 @@ class Reason(StrEnum):
     ROLE_TOO_LOW = "ROLE_TOO_LOW"
     """PERMISSION_DENIED: The caller's role doesn't allow this RPC. """
     ACCOUNT_NOT_ALLOWED = "ACCOUNT_NOT_ALLOWED"
-    """PERMISSION_DENIED: The caller is confined to one account, and named another. """
+    """PERMISSION_DENIED: The caller is confined to one account, and reached beyond it. """
     OVERLOADED = "OVERLOADED"
     """RESOURCE_EXHAUSTED: The server has too many calls. Nothing was done; try again after a pause. """
     DATABASE_UNAVAILABLE = "DATABASE_UNAVAILABLE"

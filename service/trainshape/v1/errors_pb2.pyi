@@ -52,7 +52,7 @@ class Errors(_message.Message):
         ROLE_TOO_LOW: Errors._Reason.ValueType  # 7
         """PERMISSION_DENIED: The caller's role doesn't allow this RPC."""
         ACCOUNT_NOT_ALLOWED: Errors._Reason.ValueType  # 8
-        """PERMISSION_DENIED: The caller is confined to one account, and named another."""
+        """PERMISSION_DENIED: The caller is confined to one account, and reached beyond it."""
         OVERLOADED: Errors._Reason.ValueType  # 9
         """RESOURCE_EXHAUSTED: The server has too many calls. Nothing was done; try again after a
         pause.
@@ -262,7 +262,7 @@ class Errors(_message.Message):
     ROLE_TOO_LOW: Errors.Reason.ValueType  # 7
     """PERMISSION_DENIED: The caller's role doesn't allow this RPC."""
     ACCOUNT_NOT_ALLOWED: Errors.Reason.ValueType  # 8
-    """PERMISSION_DENIED: The caller is confined to one account, and named another."""
+    """PERMISSION_DENIED: The caller is confined to one account, and reached beyond it."""
     OVERLOADED: Errors.Reason.ValueType  # 9
     """RESOURCE_EXHAUSTED: The server has too many calls. Nothing was done; try again after a
     pause.

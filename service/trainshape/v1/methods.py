@@ -698,6 +698,13 @@ class Methods:
         buffer_size: int | None = None,
         seed: int | None = None,
         allow_oversize: bool | None = None,
+        pad_to_multiple_of: int | None = None,
+        padded: bool | None = None,
+        gradient_accumulation_steps: int | None = None,
+        balance: bool | None = None,
+        hidden_size: int | None = None,
+        repack: bool | None = None,
+        samples_per_step: int | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> PlanBatchesResponse:
@@ -721,6 +728,18 @@ class Methods:
             seed: Fixes the order of `BEST_FIT`'s batches, on every machine. Not negative.
             allow_oversize: Gives a sample beyond the budget a batch of its own, in place of an
                 error. Not with `shape`.
+            pad_to_multiple_of: Each sample counts as its length, rounded up to this. 0 means 1 or,
+                with `shape`, what its context and sequence parallelism need.
+            padded: For trainers that pad: a batch counts as its samples times its longest.
+            gradient_accumulation_steps: The steps in an optimizer step. The plan has a multiple of
+                this many; 0 means 1.
+            balance: Gives the ranks of a step batches of about the same cost. A sample of L tokens,
+                padding included, costs L·(6·`hidden_size` + L).
+            hidden_size: The model's width, for that cost; 0 means that of the shape's model, or
+                else 4,096.
+            repack: Lets `seed` also change which samples share a batch.
+            samples_per_step: Each optimizer step takes the next this many samples, in few batches a
+                rank, and is balanced; 0 means no such rule. Not with `warmup_steps` or `repack`.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -1414,6 +1433,13 @@ class AsyncMethods:
         buffer_size: int | None = None,
         seed: int | None = None,
         allow_oversize: bool | None = None,
+        pad_to_multiple_of: int | None = None,
+        padded: bool | None = None,
+        gradient_accumulation_steps: int | None = None,
+        balance: bool | None = None,
+        hidden_size: int | None = None,
+        repack: bool | None = None,
+        samples_per_step: int | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> PlanBatchesResponse:
@@ -1437,6 +1463,18 @@ class AsyncMethods:
             seed: Fixes the order of `BEST_FIT`'s batches, on every machine. Not negative.
             allow_oversize: Gives a sample beyond the budget a batch of its own, in place of an
                 error. Not with `shape`.
+            pad_to_multiple_of: Each sample counts as its length, rounded up to this. 0 means 1 or,
+                with `shape`, what its context and sequence parallelism need.
+            padded: For trainers that pad: a batch counts as its samples times its longest.
+            gradient_accumulation_steps: The steps in an optimizer step. The plan has a multiple of
+                this many; 0 means 1.
+            balance: Gives the ranks of a step batches of about the same cost. A sample of L tokens,
+                padding included, costs L·(6·`hidden_size` + L).
+            hidden_size: The model's width, for that cost; 0 means that of the shape's model, or
+                else 4,096.
+            repack: Lets `seed` also change which samples share a batch.
+            samples_per_step: Each optimizer step takes the next this many samples, in few batches a
+                rank, and is balanced; 0 means no such rule. Not with `warmup_steps` or `repack`.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """

@@ -798,7 +798,7 @@ class Model(_message.Message):
     v_head_dim: _builtins.int
     """The width of a value's head, if it is not `head_dim`."""
     account: _builtins.str
-    """Its owner, if it has one. For a caller confined to another account, it is unregistered."""
+    """Its owner, if it has one. For another account's callers, jobs and shapes, it is unregistered."""
     def __init__(
         self,
         *,
