@@ -20,6 +20,8 @@ launchers: install  ## Add torch and the training frameworks that tests and benc
 	$(INSTALL) torch==2.13.0
 	DS_BUILD_OPS=0 $(INSTALL) deepspeed==0.20.3
 	$(INSTALL) torch==2.13.0 transformers==5.27.1 accelerate==1.16.0 megatron-core==0.16.1
+	$(INSTALL) kubeflow-trainer-api==2.3.0
+	$(INSTALL) torch==2.13.0 transformers==5.27.1 trl==1.20.0
 	@# Only its checks of a shape are run, and they need none of its data loaders or GPU kernels.
 	$(INSTALL) --no-deps torchtitan==0.4.0 spmd_types==0.3.1 torch_remat==0.2.2
 

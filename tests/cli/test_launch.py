@@ -72,3 +72,36 @@ def test_text_that_is_not_utf8_is_refused(launch):
     ran = launch(*HOSTS, "--", "train.py", "caf\udce9")
     assert (ran.status, ran.stdout) == (1, "")
     assert "utf-8" in ran.stderr.lower()
+
+
+@pytest.mark.parametrize("option", ["--master-addr", "--master_addr"])
+def test_the_address_a_module_and_fill(launch, option):
+    hosts = ("--pool", "localhost,b:2", "--node", 1)
+    assert "master_addr" in launch(*hosts, "train.py").stderr
+    ran = launch(*hosts, option, "10.0.0.7", "--fill", "--", "-m", "train", "--tp={tp}")
+    assert ran.stdout.endswith("=10.0.0.7 --master-port=29500 --module -- train --tp=2\n")
+
+
+def test_a_contradiction_gets_no_line(launch):
+    ran = launch(*HOSTS, "--node", 0, "--", "train.py", "--tensor-model-parallel-size", 8)
+    assert (ran.status, ran.stdout) == (1, "")
+    assert "which has tp=2" in ran.stderr
+    assert "COMMAND_CONTRADICTS_SHAPE" in ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("grant", "mask"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "2,3"}, "2,3"),
+        ({"CUDA_VISIBLE_DEVICES": "2,3", "ROCR_VISIBLE_DEVICES": "2,3"}, "3,2"),
+        ({"SLURM_JOB_GPUS": "2,3"}, "2,3"),
+    ],
+)
+def test_a_line_stays_within_a_slurm_grant(launch, monkeypatch, grant, mask):
+    for name, value in {"SLURM_JOB_ID": "7", **grant}.items():
+        monkeypatch.setenv(name, value)
+    ran = launch("--pool", "a:4", "--node", "a", "train.py", nodes=1)
+    assert (ran.status, ran.stdout) == (1, "")
+    assert "uses GPUs 0,1 of a, and this Slurm job was granted '2,3'" in ran.stderr
+    ran = launch("--pool", "a:4", "--visible-devices", mask, "--node", "a", "train.py", nodes=1)
+    assert ran.stdout.startswith(f"CUDA_VISIBLE_DEVICES={mask} ")

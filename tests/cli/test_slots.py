@@ -75,3 +75,11 @@ def test_a_bad_file_is_refused(cli, hostfile, content, message):
 )
 def test_wrong_usage(cli, arguments):
     assert cli("slots", *arguments).status == 2
+
+
+def test_a_pool_takes_slurms_lists_and_names_alone(cli):
+    pool = ("--pool", "d05-[41-42]:4", "--pool", "a,b[001,003]", "--default-slots", 2)
+    hosts = cli("slots", *pool, "--exclude", "a,d05-41", "--json").json()["hosts"]
+    counts = [(host["hostname"], len(host["slots"])) for host in hosts]
+    assert counts == [("d05-42", 4), ("b001", 2), ("b003", 2)]
+    assert "65,536 hosts" in cli("slots", "--pool", "n[1-9999][1-9999]:1").stderr

@@ -61,6 +61,27 @@ def test_the_launcher_starts_the_planned_job(launcher, tmp_path):
     assert not (tmp_path / "substituted").exists()
 
 
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        pytest.param(Launcher.TORCHRUN, marks=needs("torch")),
+        pytest.param(Launcher.DEEPSPEED, marks=needs("torch", "deepspeed")),
+        Launcher.DIRECT,
+    ],
+)
+def test_a_module_gets_its_arguments(launcher, tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package" / "train.py").write_text(
+        "import json, sys; json.dump([__spec__.name, *sys.argv[1:]], open('seen.json', 'w'))"
+    )
+    script = Script(["-m", "package.train", *ARGUMENTS], launcher, free_port())
+    snapshot = {"node_count": 1, "accelerator_count": 1}
+    (node,) = launch_response(snapshot, resolve_slots(loopback_hostfile(1, 1)), script).nodes
+    run_nodes([node.shell], tmp_path)
+    added = ["--local_rank=0"] if launcher is Launcher.DEEPSPEED else []
+    assert json.loads((tmp_path / "seen.json").read_text()) == ["package.train", *added, *ARGUMENTS]
+
+
 def test_a_failed_node_fails_the_run_and_stops_the_others(tmp_path):
     with pytest.raises(pytest.fail.Exception, match=r"(?s)\[None, 3\].*node 1\nbroken"):
         run_nodes(["sleep 60", "echo broken; exit 3"], tmp_path)

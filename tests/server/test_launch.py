@@ -193,3 +193,17 @@ def test_the_largest_launch_fits_a_message_and_a_larger_one_is_refused(client):
 )
 def test_only_small_pools_are_resolved_inline(fields, large):
     assert is_large_pool(ResolveSlotsRequest(**fields)) == large
+
+
+def test_a_wide_default_makes_a_pool_large():
+    assert is_large_pool(ResolveSlotsRequest(hostfile="n[1-200]", default_slots=1024))
+
+
+def test_the_mask_follows_the_catalogs_vendor(server):
+    entry = shape("ours", 1, 2)
+    entry["snapshot"]["accelerator_type"] = "OUR_CARD"
+    card = {"accelerator_type": "OUR_CARD", "vendor": "AMD", "memory_gb": 192}
+    client = server.client()
+    client.apply_catalog(catalog={"accelerators": [card], "shapes": [entry]})
+    (node,) = plan(client, job=JOB | {"accelerator_type": "OUR_CARD"}).nodes
+    assert node.env["HIP_VISIBLE_DEVICES"] == "0,1"

@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 
 from trainshape.domain.errors import InvalidArgument, Reason, limit_exceeded, quote
-from trainshape.domain.recipes import Recipe
 from trainshape.domain.snapshots import Snapshot
 from trainshape.launch.mesh import mesh_axes
 
-# TRAINSHAPE_FRAMEWORK is the variable of an option.
-_RECIPE_NAMES = {name: name for name in Recipe.__struct_fields__} | {
-    "framework": "trainer_framework"
+# Under their own names, these would set options of any `trainshape` command that the job runs.
+_VARIABLE_NAMES = {
+    "framework": "trainer_framework",
+    "gradient_accumulation_steps": "accumulation_steps",
 }
 # `{name}` or `{{name}}`. `${name}` is the shell's, or Hydra's.
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(?:(?P<name>[A-Za-z_]\w*+)|\{[A-Za-z_]\w*+\})\}", re.ASCII)
@@ -36,7 +36,7 @@ def shape_values(version_name: str, snapshot: Snapshot) -> dict[str, str]:
         "gradient_accumulation_steps": accumulation_steps(snapshot, recipe.micro_batch_size),
     }
     stated = {name: value for name, value in values.items() if value}
-    stated |= {_RECIPE_NAMES[name]: getattr(recipe, name) for name in recipe.stated()}
+    stated |= {name: getattr(recipe, name) for name in recipe.stated()}
     return {name: _as_text(value) for name, value in stated.items()}
 
 
@@ -56,7 +56,10 @@ def _as_text(value: object) -> str:
 
 
 def as_variables(values: Mapping[str, str]) -> dict[str, str]:
-    return {f"TRAINSHAPE_{name.upper()}": value for name, value in values.items()}
+    return {
+        f"TRAINSHAPE_{_VARIABLE_NAMES.get(name, name).upper()}": value
+        for name, value in values.items()
+    }
 
 
 def fill(command: Sequence[str], values: Mapping[str, str]) -> list[str]:

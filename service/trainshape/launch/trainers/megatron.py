@@ -16,12 +16,14 @@ from trainshape.launch.trainers.arguments import Arguments
 from trainshape.v1.enums import Precision
 
 _FSDP_STRATEGIES = {DataSharding.ZERO2: "optim_grads", DataSharding.ZERO3: "optim_grads_params"}
-# Megatron takes only one way of splitting the layers.
-_SPLITS = (
+_VIRTUAL = "num_virtual_stages_per_pipeline_rank"
+# Each of these settles the virtual stages, and Megatron takes only one of them.
+_LAYOUTS = (
     "pipeline_model_parallel_layout",
     "num_layers_per_virtual_pipeline_stage",
     "hybrid_layer_pattern",
 )
+# Nor does it take a layout beside one of these.
 _UNEVEN_SPLITS = (
     *("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
     *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
@@ -78,17 +80,19 @@ def _add_degrees(arguments: Arguments, snapshot: Snapshot) -> None:
 
 
 def _add_stages(arguments: Arguments, snapshot: Snapshot) -> None:
-    recipe = snapshot.recipe
-    if recipe.pipeline_layers and not arguments.flags.given(*_UNEVEN_SPLITS):
+    recipe, flags = snapshot.recipe, arguments.flags
+    if flags.given(*_LAYOUTS):
+        return
+    if recipe.pipeline_layers and not flags.given(_VIRTUAL, *_UNEVEN_SPLITS):
         # E is the embedding, t a layer, m a layer of multi-token prediction, and L the loss.
         stages = "|".join(f"t*{count}" if count else "" for count in recipe.pipeline_layers)
-        extra = arguments.flags.number("mtp_num_layers")
+        extra = flags.number("mtp_num_layers")
         layout = f"E{stages}{f'm*{extra}' if extra > 0 else ''}L"
-        others = (*_SPLITS, "num_virtual_stages_per_pipeline_rank")
-        if not arguments.add("--pipeline-model-parallel-layout", layout, unless=others):
-            arguments.leave_out(pipeline_layers=not arguments.flags.given(*_SPLITS))
-    elif (virtual := recipe.virtual_pipeline_parallelism) > 1:
-        arguments.add("--num-virtual-stages-per-pipeline-rank", virtual, unless=_SPLITS)
+        arguments.add("--pipeline-model-parallel-layout", layout)
+        return
+    arguments.leave_out(pipeline_layers=bool(recipe.pipeline_layers))
+    if recipe.virtual_pipeline_parallelism > 1:
+        arguments.add("--num-virtual-stages-per-pipeline-rank", recipe.virtual_pipeline_parallelism)
 
 
 def _add_precision(arguments: Arguments, snapshot: Snapshot) -> None:

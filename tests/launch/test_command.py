@@ -1,0 +1,215 @@
+"""What a command may start with, what it is told of the shape, and what it may not contradict."""
+
+import shlex
+
+import pytest
+
+from tests.launch.shapes import VERSION, snapshot, workload
+from trainshape.cli import app
+from trainshape.domain.errors import InvalidArgument
+from trainshape.domain.recipes import Recipe
+from trainshape.launch import Launcher, Script
+from trainshape.launch.script import Rendezvous
+
+DIRECT = Launcher.DIRECT
+RECIPE = {
+    "framework": "megatron",
+    "data_sharding": "ZERO3",
+    "shard_group_size": 2,
+    "state_precision": "MASTER_WEIGHTS",
+    "optimizer": "ADAM_8BIT",
+    "activation_checkpointing": "FULL",
+    "loss": "FULL_LOGITS",
+    "offload_optimizer": True,
+    "offload_parameters": False,
+    "offload_activations": False,
+    "optimizer_in_backward": False,
+    "micro_batch_size": 2,
+    "global_batch_size": 64,
+    "max_lora_rank": 16,
+    "context_parallel_style": "RING",
+    "virtual_pipeline_parallelism": 2,
+    "pipeline_layers": [3, 4, 4, 3],
+    "extends_context": True,
+}
+FULL = snapshot(RECIPE, tp=4, pp=2, sp=True, trainer_mode="LORA_TRAINER")
+PLAIN = snapshot()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("accelerate launch train.py", "llamafactory-cli train a.yaml", "axolotl train a.yml"),
+        *("tune run x", "swift sft", "trl sft", "bash run", "srun x", "/usr/bin/python3.11 a.py"),
+        *("./run.sh", "torchrun a.py", "-m torch.distributed.run a.py"),
+    ],
+)
+def test_a_program_needs_direct(line):
+    command = shlex.split(line)
+    for launcher in (Launcher.TORCHRUN, Launcher.DEEPSPEED):
+        with pytest.raises(InvalidArgument, match="DIRECT") as refusal:
+            Script(command, launcher)
+        assert refusal.value.reason == "INVALID_LAUNCH"
+    env, argv = workload(PLAIN, line, launcher=DIRECT).on_node(Rendezvous(2, 8, "a", 7, ""), "1")
+    assert argv == ["python"] * (command[0] == "-m") + command
+    names = ("MASTER_ADDR", "MASTER_PORT", "NNODES", "NODE_RANK", "NPROC_PER_NODE")
+    assert [env[name] for name in names] == ["a", "7", "2", "1", "8"]
+
+
+@pytest.mark.parametrize("line", ["tune.py", "accelerate/train.py", "train", "lr=3/train.py"])
+def test_a_script_may_be_named_like_a_program(line):
+    assert workload(PLAIN, line).command == [line]
+
+
+def test_the_environment_has_all_that_the_shape_states():
+    env = workload(FULL, "train.py").env
+    assert RECIPE.keys() == set(Recipe.__struct_fields__)
+    expected = {
+        "VERSION": VERSION,
+        "DP": "2",
+        "CONTEXT_LENGTH": "4096",
+        "MICRO_BATCH_SIZE": "2",
+        "GLOBAL_BATCH_SIZE": "64",
+        "ACCUMULATION_STEPS": "16",
+        "TRAINER_FRAMEWORK": "megatron",
+        "DATA_SHARDING": "ZERO3",
+        "SEQUENCE_PARALLELISM": "true",
+        "OFFLOAD_PARAMETERS": "false",
+        "PIPELINE_LAYERS": "3,4,4,3",
+    }
+    assert {name: env[f"TRAINSHAPE_{name}"] for name in expected} == expected
+    assert not [name for name in workload(PLAIN, "train.py").env if "BATCH" in name]
+
+
+def test_no_exported_name_is_an_options_variable():
+    """A job that calls `trainshape` would otherwise get options that nobody gave."""
+    options = {each.envvar for command in app.build().commands.values() for each in command.params}
+    assert "TRAINSHAPE_FRAMEWORK" in options
+    assert sorted(options & workload(FULL, "train.py").env.keys()) == []
+
+
+@pytest.mark.parametrize(
+    ("argument", "filled"),
+    [
+        ("--tp={tp}", "--tp=4"),
+        ("{pp}x{cp}x{ep}x{dp}", "2x1x1x2"),
+        ("{context_length} {micro_batch_size} {global_batch_size}", "4096 2 64"),
+        ('{"a":{"steps":{gradient_accumulation_steps}}}', '{"a":{"steps":16}}'),
+        ("step-{{step}}", "step-{step}"),
+        *((each, each) for each in ("{}", "{0}", "{ tp }", "${tp}", "{a,b}", "{tp", "{{ x }}")),
+    ],
+)
+def test_fill(argument, filled):
+    line = shlex.join(["train.py", argument])
+    assert workload(FULL, line, fill=True).command[1] == filled
+    assert workload(FULL, line).command[1] == argument
+
+
+@pytest.mark.parametrize("name", ["micro_batch_size", "gradient_accumulation_steps", "TP", "ctx"])
+def test_fill_refuses_a_name_that_the_shape_does_not_state(name):
+    with pytest.raises(InvalidArgument, match=f"{name}.*It states version, tp") as refusal:
+        workload(PLAIN, f"train.py {{{name}}}", fill=True)
+    assert refusal.value.reason == "INVALID_LAUNCH"
+
+
+def test_fill_cannot_make_a_huge_command():
+    shape = snapshot({"pipeline_layers": [1] * 5000})
+    with pytest.raises(InvalidArgument, match="fill would add") as refusal:
+        workload(shape, "train.py " + "{pipeline_layers} " * 1000, fill=True)
+    assert refusal.value.reason == "LIMIT_EXCEEDED"
+
+
+CONTRADICTIONS = [
+    ("tensor-model-parallel-size", "8", "4"),
+    ("tensor-model-parallel-size", "2", "04"),
+    ("tp-size", "2", "4"),
+    ("pipeline-model-parallel-size", "1", "2"),
+    ("context-parallel-size", "2", "1"),
+    ("expert-model-parallel-size", "2", "1"),
+    ("num-virtual-stages-per-pipeline-rank", "4", "2"),
+    *(
+        (name, "4097", "512")
+        for name in ("seq-length", "max-length", "max-seq-length", "block-size", "cutoff-len")
+    ),
+    ("max-completion-length", "4097", "4096"),
+    ("micro-batch-size", "4", "2"),
+    ("per-device-train-batch-size", "3", "2"),
+    ("global-batch-size", "66", "64"),
+    ("lora-r", "32", "8"),
+    ("fp16", "True", "False"),
+    ("gradient-checkpointing", "False", "True"),
+    ("recompute-granularity", "selective", "full"),
+    ("fsdp", "shard_grad_op auto_wrap", "full_shard auto_wrap"),
+    ("data-parallel-sharding-strategy", "optim", "optim_grads_params"),
+    ("optim", "adamw_torch", "paged_adamw_8bit"),
+    ("use-peft", "no", "yes"),
+]
+
+
+@pytest.mark.parametrize(("name", "wrong", "right"), CONTRADICTIONS)
+def test_a_contradiction_is_refused_however_it_is_spelt(name, wrong, right):
+    for flag in (f"--{name}", f"--{name.replace('-', '_')}"):
+        for join in " =":
+            with pytest.raises(InvalidArgument, match=f"{flag} {wrong}") as refusal:
+                workload(FULL, f"train.py --lr 1 {flag}{join}'{wrong}' --seed 1")
+            assert refusal.value.reason == "COMMAND_CONTRADICTS_SHAPE"
+            assert refusal.value.metadata == {"flag": flag, "name": VERSION}
+            assert not workload(FULL, f"train.py {flag}{join}'{right}'").warnings
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("train.py --fp16 --seed 1", {}),
+        ("train.py --no_gradient_checkpointing", {}),
+        ("train.py --seq-length 512 --seq-length 8192", {}),
+        ("grpo.py --max_prompt_length 3000 --max_completion_length 3000", {}),
+        ("train.py --micro-batch-size {tp}", {"fill": True}),
+        ("bash -c 'cd x && python a.py --seq-length 8192; echo'", {"launcher": DIRECT}),
+        ("torchrun --nproc-per-node 4 a.py", {"launcher": DIRECT}),
+        ("accelerate launch --num_processes 8 a.py", {"launcher": DIRECT}),
+    ],
+)
+def test_other_contradictions(line, options):
+    with pytest.raises(InvalidArgument, match="contradicts"):
+        workload(FULL, line, **options)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train.py --seq-length 8192 --seq-length 512",
+        "train.py --max_length auto --seq-length",
+        "train.py --note '--seq-length 8192' --eval-micro-batch-size 8 --max_length_x 9999",
+        "dpo.py --max_length 4096 --max_prompt_length 3000 --max_completion_length 3000",
+        "train.py --micro-batch-size 1 --gradient_accumulation_steps 32",
+        "accelerate launch --num_processes 16 a.py --num_processes 3",
+    ],
+)
+def test_what_only_looks_like_a_contradiction(line):
+    assert not workload(FULL, line, launcher=DIRECT).warnings
+
+
+def test_what_a_shape_does_not_state_is_free():
+    flags = "--micro-batch-size 64 --lora_r 256 --gradient_checkpointing false --fsdp no_shard"
+    assert not workload(PLAIN, f"train.py {flags} --global-batch-size 7").warnings
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags"),
+    [
+        (FULL, "--global-batch-size 128"),
+        (FULL, "--gradient_accumulation_steps 4"),
+        (FULL, "--bf16 false"),
+        (PLAIN, "--tensor-model-parallel-size 8"),
+    ],
+)
+def test_a_difference_that_may_work_is_a_warning(shape, flags):
+    (warning,) = workload(shape, f"train.py {flags}").warnings
+    assert warning.startswith(f"COMMAND_DIFFERS_FROM_SHAPE: the command has '{flags}'")
+
+
+def test_values_stay_text():
+    shape = snapshot({"framework": '{tp} "$(x)"'})
+    (_, filled) = workload(shape, "train.py {framework}", fill=True).command
+    assert filled == '{tp} "$(x)"'
