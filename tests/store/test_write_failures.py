@@ -78,6 +78,17 @@ def test_a_file_size_limit_that_is_lifted(spawn_server, tmp_path):
     assert apply(client, *MANY).revision == 2
 
 
+def test_the_cause_is_logged_too_when_only_a_selections_query_fails(start_server, postgres):
+    server = start_server(postgres.new_database())
+    client = server.client(retries=0)
+    apply(client, shape("a"))
+    selected(client)
+    postgres.ask("ALTER TABLE versions RENAME TO gone", server.database.rpartition("/")[2])
+    with refused("DATABASE_UNAVAILABLE", kind=Unavailable):
+        selected(client, max_node_count=1)
+    assert '"versions" does not exist' in causes(server, "lookup")[0]
+
+
 @pytest.mark.parametrize(
     ("state", "reason", "kind", "error"),
     [

@@ -4,7 +4,7 @@ import shlex
 import shutil
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -42,7 +42,8 @@ def serve(
         if starter and not (settings.checks_callers or settings.tls_cert):
             target = "" if address == Settings.listen else f" --target {address}"
             text = _TRY_THIS.format(address=address, command=_this_command(), target=target)
-            print(text, flush=True)
+            with suppress(OSError):  # It may share the log's full disk.
+                print(text, flush=True)
 
     main.serve(settings, read_catalog(starter_catalog()) if starter else None, announce)
 

@@ -83,7 +83,12 @@ class AsyncDatabase:
 
     async def versions(self, query: Query) -> list[Version]:
         """The versions of a query from `candidates.py`. Never cancel it: it ends by itself."""
-        return [Version.from_json(record) for (record,) in await self._quick.rows(query)]
+        try:
+            rows = await self._quick.rows(query)
+        except DatabaseUnavailable as failure:
+            self._observer.work_failed(Lane.LOOKUP, failure)
+            raise
+        return [Version.from_json(record) for (record,) in rows]
 
     async def run(
         self, lane: Lane, work: Callable[[Session], _Result], timeout: float = math.inf

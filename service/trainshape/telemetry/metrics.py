@@ -44,7 +44,7 @@ class Metrics:
         )
         self.database_failures = Counter(
             "trainshape_database_failures",
-            "Work that the database failed. Selections' own reads are left out.",
+            "Work that the database failed. Reads of the revision are left out.",
             ["work", "kind"],
             registry=registry,
         )
