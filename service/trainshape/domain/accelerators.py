@@ -36,6 +36,10 @@ class Accelerator(Record, frozen=True):
     def spellings(self) -> tuple[str, ...]:
         return (self.accelerator_type, *self.aliases)
 
+    @property
+    def has_site_names(self) -> bool:
+        return bool(self.slurm_gres or self.slurm_constraint or self.node_selector)
+
 
 def spelling_key(spelling: str) -> str:
     """What two spellings share if they differ only in case and separators."""
@@ -74,6 +78,15 @@ class AcceleratorDirectory:
         """The directory once these are added, or have replaced those of their names."""
         stated = [*self.stated.values(), *accelerators]
         return AcceleratorDirectory(stated, self._stated_ambiguous, self._packaged)
+
+    def completed(self, entry: Accelerator) -> Accelerator:
+        """An entry that only sets or clears a site's names keeps the known type's description."""
+        known = self.by_type.get(entry.accelerator_type)
+        is_bare = not (entry.vendor or entry.memory_gb or entry.aliases)
+        if not (known and is_bare and (entry.has_site_names or known.has_site_names)):
+            return entry
+        aliases = self.stated.get(entry.accelerator_type, entry).aliases
+        return entry._replace(vendor=known.vendor, memory_gb=known.memory_gb, aliases=aliases)
 
     def _fill_from(self, packaged: "AcceleratorDirectory") -> None:
         taken = {spelling_key(name) for each in self.stated.values() for name in each.spellings}

@@ -155,6 +155,7 @@ def check_catalog(catalog: Catalog, known: Reference) -> CheckedCatalog:
         )
         for each in catalog.accelerators
     ]
+    accelerators = list(map(known.accelerators.completed, accelerators))
     reference = Reference(
         known.accelerators.updated(accelerators),
         {**known.models, **{model.base_model: model for model in catalog.models}},
