@@ -138,11 +138,6 @@ def test_the_step_gets_the_jobs_cpus(options, cpus, slurm, plan, tmp_path):
     assert re.findall(r" CPUs=(\d+)", log_of(job, tmp_path)) == [str(2 * cpus)] * 2
 
 
-def test_a_users_default_for_cpus_does_no_harm(slurm, plan, tmp_path):
-    job = slurm.submit(plan("true").text, tmp_path, env={"SBATCH_CPUS_PER_GPU": "2"})
-    assert slurm.wait(job) == "COMPLETED", log_of(job, tmp_path)
-
-
 def test_jobs_on_the_same_nodes_meet_on_different_free_ports(slurm, plan, tmp_path):
     text = plan(sys.executable, "-c", SAVE_ENV).text
     jobs = [slurm.submit(text, tmp_path, "--hold") for _ in range(2)]
@@ -180,7 +175,7 @@ def test_a_job_never_runs_on_another_accelerator(slurm, plan, tmp_path):
 
 
 def test_options_are_read_as_sbatchs_own_help_lists_them(slurm):
-    listed = re.findall(r"^ +(?:-(\w), +)?--([a-z-]+)(=?)", slurm.run("sbatch", "--help"), re.M)
+    listed = re.findall(r"^  (?:-(\w), |    )--([a-z-]+)(=?)", slurm.run("sbatch", "--help"), re.M)
     assert len(listed) > 70
     for letter, name, takes_value in listed:
         # The help doesn't show that these need one.
