@@ -28,7 +28,7 @@ TORCHRUN = (
     f"{TRACEBACK}torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n"
 )
 PEERS = (
-    f"{TRACEBACK}torch.distributed.DistBackendError: NCCL error in: x.cpp:1, remote process exited\n"
+    f"{TRACEBACK}torch.distributed.DistBackendError: NCCL error in: x.cpp:1, remote process\n"
     "ncclRemoteError: A call failed possibly due to a network error\n"
     f"{TRACEBACK}RuntimeError: [pair.cc:534] Connection closed by peer [10.0.0.1]:1\n"
 )
@@ -39,7 +39,7 @@ SRUN = (
 )
 CANCELLED = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T12:00:00 {}***\n"
 TIME_LIMIT = CANCELLED.format("DUE TO TIME LIMIT ")
-OOM_KILL = "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0. Some of the step tasks\n"
+OOM_KILL = "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.\n"
 CUBLAS = "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(h)`\n"
 NCCL = "n1:8:8 [0] include/alloc.h:1 NCCL WARN Cuda failure 2 'out of memory'\n"
 HSA = "HSA_STATUS_ERROR_OUT_OF_RESOURCES: Code: 0x1008 Available Free mem : {} MB"
@@ -168,6 +168,7 @@ def prefixed(prefix):
         lambda text: text.replace("of memory", "of \x1b[1;31mmemory\x1b[0m").encode(),
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r").encode("utf-16"),
+        lambda text: text.replace(" ", "\xa0").encode(),
         lambda text: b"caf\xe9 \xff\0\0\n" + text.encode(),
     ],
 )

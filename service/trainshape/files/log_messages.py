@@ -118,7 +118,8 @@ _MESSAGES = {
 _PATTERNS = {sign: re.compile("|".join(each)) for sign, each in _MESSAGES.items()}
 # Looking for plain words first is many times quicker than the patterns are.
 _KEYWORDS = (
-    *("Error", "Exception", "Traceback", "Assertion", "-side assert", "Interrupt", "Failed to"),
+    *("Error", "Exception", "above exception", "Traceback", "Interrupt", "Failed to"),
+    *("Assertion", "-side assert"),
     *("Kill", "killed", "kill event", "CANCELLED", "TERM_", "exitcode", "exits with", "Exited"),
     *("of memory", "Of Memory", "OUT_OF_", "on memory", "shared memory", "memory access"),
     *("ALLOC", "bad_alloc", "allocate memory", "Allocator", "pin_memory", "</torch_"),

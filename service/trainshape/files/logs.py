@@ -70,7 +70,8 @@ def _blocks(path: Path) -> Iterator[str]:
 
 
 def _decoded(block: bytes) -> str:
-    return _COLOUR.sub("", block.decode(errors="replace"))
+    # A log that was copied from a web page has no-break spaces.
+    return _COLOUR.sub("", block.decode(errors="replace")).replace("\xa0", " ")
 
 
 class _Ending:

@@ -109,6 +109,8 @@ def _router(
     for service, servicer in servicers.items():
         for method in service.methods:
             serve, policy = declared(servicer, method)
-            limit, turns = admission.rules_for(policy, is_stream=method.server_streaming)
+            limit, turns = admission.rules_for(
+                policy.role, is_stream=method.server_streaming, reports_run=policy.reports_run
+            )
             router.add(method, pipeline.handler(method, serve, policy, limit, turns), turns)
     return router

@@ -16,7 +16,9 @@ def read_run(message: pb.Run) -> Run:
 
 
 def write_run(run: Run) -> pb.Run:
-    return pb.Run(**run.stated() | {"create_time": write_time(run.create_time)})
+    fields = run.stated()
+    fields["create_time"] = write_time(run.create_time)
+    return pb.Run(**fields)
 
 
 def write_reported(run: Run, outcome: Outcome) -> pb.ReportRunResponse:

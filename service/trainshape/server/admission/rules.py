@@ -5,7 +5,6 @@ import grpc
 from trainshape.domain.callers import ANONYMOUS, Caller, Role
 from trainshape.server.admission.limits import ConcurrencyLimit
 from trainshape.server.admission.turns import MAX_WAITING, Turns
-from trainshape.server.rpc.policy import Policy
 from trainshape.server.settings import Settings
 
 # For health checks and reflection, and so that a call past a limit is refused, not held back.
@@ -28,13 +27,13 @@ class Admission:
         return self._turns.waiting + sum(limit.active for limit in limits)
 
     def rules_for(
-        self, policy: Policy, *, is_stream: bool
+        self, role: Role, *, is_stream: bool, reports_run: bool
     ) -> tuple[ConcurrencyLimit, Turns | None]:
         if is_stream:
             return self._watches, None
-        if policy.reports_run:
+        if reports_run:
             return self._runs, None
-        if policy.role is Role.READER:
+        if role is Role.READER:
             return self._readers, self._turns
         return self._operators, None
 
