@@ -170,6 +170,9 @@ ENTRY = f"- name: a\n  role: reader\n  sha256: '{'1' * 64}'\n"
     [
         ("", "expected a list"),
         ("- [", "not YAML"),
+        ('- "\\UFFFFFFFF"', "out of range"),
+        ('- "\\U00110000"', "out of range"),
+        pytest.param("- " * 2000, "nested too deeply", id="nested"),
         (ENTRY + "  acount: acme\n", ":1: an entry has the keys"),
         (ENTRY + "  role: editor\n", "at most once"),
         (ENTRY + "  account:\n", "leave it out"),

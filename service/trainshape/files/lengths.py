@@ -12,10 +12,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from trainshape.domain.errors import invalid_file, quote
+from trainshape.files.npy import read_npy
 from trainshape.files.text import DELIMITERS, MAX_TITLE_LINES, Unreadable, rows, sniff
 
 # As `_key` spells them.
@@ -30,18 +30,20 @@ def read_lengths(path: Path, column: str | None = None) -> ArrayLike:
 
     `column` names the CSV column or JSON key, where that has none of the usual names.
     """
+    if path.suffix.lower() == ".npy":
+        return read_npy(path)
     piped = str(path) == "-"
     name = "standard input" if piped else quote(str(path))
     try:
         with sys.stdin.buffer if piped else path.open("rb") as file:
-            if path.suffix.lower() == ".npy":
-                return np.lib.format.read_array(file, allow_pickle=False)
             return _read_text(io.TextIOWrapper(file, encoding="utf-8-sig"), column)
     except UnicodeDecodeError:
         raise invalid_file(name, "it is not UTF-8 text; save it so") from None
     except Unreadable as error:
         raise invalid_file(name, f"line {error.line} {error}") from None
-    except (ValueError, MemoryError, RecursionError) as error:  # a damaged .npy may claim any size
+    except RecursionError:
+        raise invalid_file(name, "its JSON is nested too deeply") from None
+    except ValueError as error:
         raise invalid_file(name, str(error)) from None
 
 

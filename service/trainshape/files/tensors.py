@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import tokenize
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from trainshape.domain.errors import invalid_file, quote
+from trainshape.files.npy import read_npy
 
 _DEFAULT_NAME = "tensor"
 _MAX_NAMES_SHOWN = 5
@@ -29,7 +29,10 @@ _FLOAT8 = {
 
 def read_shards(paths: Sequence[Path], name: str | None) -> tuple[str, list[NDArray[Any]]]:
     """The name to save the full tensor under, and the shard in each file."""
-    named = [_read_npy(path) if _is_npy(path) else _read_safetensors(path, name) for path in paths]
+    named = [
+        (_DEFAULT_NAME, read_npy(path)) if _is_npy(path) else _read_safetensors(path, name)
+        for path in paths
+    ]
     names = {found for found, _ in named}
     common = names.pop() if len(names) == 1 else _DEFAULT_NAME
     return name or common, [array for _, array in named]
@@ -76,19 +79,6 @@ def _is_npy(path: Path) -> bool:
     return suffix == ".npy"
 
 
-def _read_npy(path: Path) -> tuple[str, NDArray[Any]]:
-    try:
-        # Mapping never unpickles, and checks the stated shape against the file's size. The copy
-        # frees the file descriptor, of which there may be fewer than ranks.
-        array = np.array(np.lib.format.open_memmap(path, mode="r"))
-    except (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError) as error:
-        raise invalid_file(path, f"not a complete .npy file of numbers ({error})") from error
-    if array.dtype.kind == "V":
-        problem = "its dtype is not a number's, as happens to bfloat16 in .npy; use .safetensors"
-        raise invalid_file(path, problem)
-    return _DEFAULT_NAME, array
-
-
 def _read_safetensors(path: Path, name: str | None) -> tuple[str, NDArray[Any]]:
     path.open("rb").close()  # safetensors calls an unreadable file missing
     try:
@@ -100,7 +90,7 @@ def _read_safetensors(path: Path, name: str | None) -> tuple[str, NDArray[Any]]:
         tensors = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
         raw = dict(tensors)[name]
         return name, np.frombuffer(raw["data"], float8).reshape(raw["shape"])
-    except (safetensors.SafetensorError, AttributeError, TypeError) as error:
+    except (safetensors.SafetensorError, AttributeError, TypeError, ValueError) as error:
         raise invalid_file(
             path, f"not a .safetensors file that numpy can read ({error})"
         ) from error

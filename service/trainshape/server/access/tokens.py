@@ -49,6 +49,10 @@ def _parse(content: bytes, path: Path) -> dict[str, Caller]:
         raise _invalid([f"{path}:{line}: not YAML: {error.problem}"]) from None
     except yaml.YAMLError:
         raise _invalid([f"{path}: not UTF-8 text"]) from None
+    except (ValueError, OverflowError):
+        raise _invalid([f"{path}: not YAML: an escape or a number is out of range"]) from None
+    except RecursionError:
+        raise _invalid([f"{path}: nested too deeply to be a list of entries"]) from None
     if not isinstance(root, yaml.SequenceNode) or not root.value:
         raise _invalid([f"{path}: expected a list of entries, as `trainshape token` prints them"])
     callers: dict[str, Caller] = {}
