@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import grpc
+import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from prometheus_client import generate_latest
 
@@ -29,11 +30,25 @@ def test_metrics_count_calls_and_carry_no_text_of_a_caller(start_server):
     assert b"zebra" not in generate_latest(server.metrics.registry)
 
 
-def test_a_span_joins_the_callers_trace_and_reaches_a_collector(start_server):
-    spans = []
+@pytest.mark.parametrize(
+    ("variables", "service"),
+    [
+        ({}, "trainshape"),
+        ({"OTEL_SERVICE_NAME": "shapes"}, "shapes"),
+        ({"OTEL_RESOURCE_ATTRIBUTES": "service.name=shapes"}, "shapes"),
+    ],
+)
+def test_a_span_joins_the_callers_trace_and_reaches_a_collector(
+    start_server, monkeypatch, variables, service
+):
+    for name in ("OTEL_SERVICE_NAME", "OTEL_RESOURCE_ATTRIBUTES"):
+        monkeypatch.setenv(name, variables.get(name, ""))
+    spans, resource = [], {}
 
     class Collector(trace_service_pb2_grpc.TraceServiceServicer):
         def Export(self, request, _context):  # noqa: N802
+            for each in request.resource_spans[0].resource.attributes:
+                resource[each.key] = each.value.string_value
             spans.extend(request.resource_spans[0].scope_spans[0].spans)
             return trace_service_pb2.ExportTraceServiceResponse()
 
@@ -47,6 +62,7 @@ def test_a_span_joins_the_callers_trace_and_reaches_a_collector(start_server):
         CatalogServiceStub(channel).GetCoverage(GetCoverageRequest(), metadata=headers)
     server.stop()
     collector.stop(None)
+    assert resource["service.name"] == service
     (span,) = spans
     assert (span.name, span.trace_id.hex()) == ("GetCoverage", "ab" * 16)
     attributes = {each.key: each.value.string_value for each in span.attributes}

@@ -1,5 +1,6 @@
 """Optional OpenTelemetry traces: one server span a call, joined to the caller's trace."""
 
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,8 @@ if TYPE_CHECKING:
 
 _SERVER_FAULTS = frozenset({"INTERNAL", "UNAVAILABLE", "UNKNOWN", "DEADLINE_EXCEEDED"})
 _EXPORT_SECONDS = 3
+"""Shorter than OpenTelemetry's default, because a stop waits for the last export."""
+_TIMEOUT_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_TIMEOUT", "OTEL_EXPORTER_OTLP_TIMEOUT")
 
 
 class Traces:
@@ -19,7 +22,7 @@ class Traces:
         try:
             from opentelemetry import propagate, trace
             from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
-            from opentelemetry.sdk.resources import Resource
+            from opentelemetry.sdk.resources import OTELResourceDetector, Resource
             from opentelemetry.sdk.trace import TracerProvider
             from opentelemetry.sdk.trace.export import BatchSpanProcessor
         except ImportError:
@@ -27,8 +30,11 @@ class Traces:
                 Reason.EXTRA_MISSING, 'traces need the "otel" extra: pip install ".[otel]"'
             ) from None
         self._api, self._propagate = trace, propagate
-        self._provider = TracerProvider(resource=Resource.create({"service.name": "trainshape"}))
-        exporter = OTLPSpanExporter(endpoint, timeout=_EXPORT_SECONDS)
+        # What is passed in outranks the variables, so our defaults must give way to them here.
+        attributes = {"service.name": "trainshape", **OTELResourceDetector().detect().attributes}
+        timeout = None if any(map(os.getenv, _TIMEOUT_VARIABLES)) else _EXPORT_SECONDS
+        self._provider = TracerProvider(resource=Resource.create(attributes))
+        exporter = OTLPSpanExporter(endpoint, timeout=timeout)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("trainshape")
 
