@@ -119,14 +119,43 @@ def test_a_watcher_that_stops_reading_holds_up_nobody_and_misses_nothing(server,
             assert [next(watch).revision - start for _ in range(5)] == [1, 2, 3, 4, 5]
 
 
-def test_plans_that_pass_their_deadlines_leave_no_thread_or_descriptor(server, connection):
+def test_abandoned_plans_leave_no_thread_descriptor_or_process_and_no_slow_stop(spawn_server):
+    server = spawn_server()
     process = psutil.Process(server.process.pid)
+    with Connection(server.target) as connection:
 
-    def give_up(times):
-        for _ in range(times):
+        def abandon_a_plan(when_stuck_in):
+            assert status(connection.start_plan(10_000)) == "OK"
+            (planner,) = children(server)
+            if when_stuck_in == "request":
+                planner.suspend()
+                plan = connection.start_plan(HUGE, timeout=2)
+            else:
+                written = planner.io_counters().write_chars
+                plan = connection.start_plan(HUGE)
+                while planner.io_counters().write_chars == written:
+                    pass
+                # Its answer has begun, and is far larger than a pipe holds.
+                planner.suspend()
+                plan.cancel()
+            if status(plan) == "OK":
+                planner.resume()  # On a busy machine, it may get all of its answer out first.
+            else:
+                eventually(lambda: not planner.is_running())
+
+        def holds():
+            ours = [each for each in process.threads() if each.id not in at_start]
+            return len(ours), process.num_fds()
+
+        at_start = {each.id for each in process.threads()}
+        abandon_a_plan("request")
+        descriptors = holds()[1]
+        for stage in ("request", "answer") * 2:
+            abandon_a_plan(stage)
+        for _ in range(15):
             assert status(connection.start_plan(HUGE, timeout=0.15)) == "DEADLINE_EXCEEDED"
-        assert status(connection.start_plan(10_000)) == "OK"
-        return process.num_threads() + process.num_fds()
-
-    before = give_up(3)
-    assert give_up(15) < before + 10
+        eventually(lambda: not children(server))
+        eventually(lambda: holds()[1] <= descriptors)
+        assert holds()[0] < 10
+    server.process.terminate()
+    assert server.process.wait(20) == 0

@@ -1,14 +1,16 @@
 """`--workers 2`, and who may share a port."""
 
+import tempfile
 import urllib.request
 
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.faults.probes import Connection, children, has_ended, status, writes_held_up
+from tests.faults.probes import Connection, children, has_ended, status, suspended, writes_held_up
 from tests.support.catalogs import apply, shape
 from tests.support.servers import eventually
+from trainshape.server.runtime.metrics_folder import metrics_folder
 
 
 def select_on_every_worker(server):
@@ -74,8 +76,15 @@ def test_workers_share_the_port_and_the_metrics_are_replaced_and_stop_cleanly(
     assert has_ended(replacement)
 
 
-def test_no_process_outlives_a_killed_parent(spawn_server):
+@pytest.fixture
+def metrics_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    return lambda: set(tmp_path.glob("trainshape-metrics-*"))
+
+
+def test_no_process_or_folder_outlives_a_killed_parent(spawn_server, metrics_folders):
     server = spawn_server("--workers", 2)
+    assert metrics_folders()
     with Connection(server.target) as connection:
         assert status(connection.start_plan(10_000)) == "OK"
     descendants = psutil.Process(server.process.pid).children(recursive=True)
@@ -84,6 +93,28 @@ def test_no_process_outlives_a_killed_parent(spawn_server):
     server.kill()
 
     eventually(lambda: all(map(has_ended, descendants)))
+    assert not metrics_folders()
+
+
+def test_a_start_removes_the_folder_of_a_server_that_was_killed_whole(
+    spawn_server, metrics_folders, tmp_path, monkeypatch
+):
+    server = spawn_server("--workers", 2)
+    (its_folder,) = metrics_folders()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with metrics_folder():
+        assert its_folder in metrics_folders(), "it is in use"
+
+    with suspended([psutil.Process(server.process.pid), *children(server)]) as processes:
+        for process in processes:
+            process.kill()
+    eventually(lambda: all(map(has_ended, processes)))
+    server.kill()
+
+    assert metrics_folders() == {its_folder}
+    with metrics_folder():
+        assert its_folder not in metrics_folders()
+    assert not metrics_folders()
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -9,6 +9,7 @@ import os
 import signal
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -33,6 +34,8 @@ class PlanPool:
     def __init__(self) -> None:
         self._limit = ConcurrencyLimit("large plans", _MAX_PENDING)
         self._semaphore = FairSemaphore(_PROCESSES)
+        # Its own, because each waits for a whole plan. As many again may be waiting for a kill.
+        self._threads = ThreadPoolExecutor(2 * _PROCESSES, "plan")
         self._children: set[Child] = set()
         self._idle: list[Child] = []
 
@@ -57,15 +60,18 @@ class PlanPool:
     def close(self) -> None:
         for child in self._children:
             child.process.kill()
+        self._threads.shutdown(wait=False)
 
     async def _run_in_child(self, function: Callable[..., _Result], arguments: Any) -> _Result:
         child = self._idle.pop() if self._idle else Child(_serve)
         self._children.add(child)
+        call = self._threads.submit(_call, child.pipe, function, arguments)
         try:
-            result: _Result = await asyncio.to_thread(_call, child.pipe, function, arguments)
+            result: _Result = await asyncio.wrap_future(call)
         except BaseException:
-            child.process.kill()  # That breaks the pipe, which ends the thread.
+            child.process.kill()  # That breaks the pipe, which ends the call.
             self._children.remove(child)
+            call.add_done_callback(lambda _: _discard(child))
             raise
         self._idle.append(child)
         if isinstance(result, Exception):
@@ -76,6 +82,11 @@ class PlanPool:
 def _call(pipe: Pipe, *task: Any) -> Any:
     pipe.send(task)
     return pipe.recv()
+
+
+def _discard(child: Child) -> None:
+    child.pipe.close()
+    child.process.join()
 
 
 def _serve(pipe: Pipe) -> None:

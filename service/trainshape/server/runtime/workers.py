@@ -2,7 +2,6 @@
 
 import os
 import signal
-import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import wait
@@ -25,15 +24,18 @@ _EXIT_SECONDS = 10
 
 def supervise(serve: Serve, settings: Settings, log: Logger, on_ready: OnReady) -> None:
     """Run workers until SIGINT or SIGTERM, then let each drain."""
+    # Imported here, since it needs fcntl, and Windows runs one worker without it.
+    from trainshape.server.runtime.metrics_folder import metrics_folder
+
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _frame: signals.append(number))
-    with tempfile.TemporaryDirectory(prefix="trainshape-metrics-") as folder:
+    with metrics_folder() as folder:
         # prometheus-client reads this on import, so it takes effect in the workers alone.
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
         registry = CollectorRegistry()
         multiprocess.MultiProcessCollector(registry, folder)  # type: ignore[no-untyped-call]
-        workers = [Child(_work, serve, settings) for _ in range(settings.workers)]
+        workers = [Child(_work, serve, settings, folder=folder) for _ in range(settings.workers)]
         try:
             for worker in workers:
                 _wait_until_ready(worker)
@@ -46,7 +48,7 @@ def supervise(serve: Serve, settings: Settings, log: Logger, on_ready: OnReady) 
                         log.error("worker_died", pid=pid, exit_code=worker.process.exitcode)
                         multiprocess.mark_process_dead(pid, folder)  # type: ignore[no-untyped-call]
                         time.sleep(_POLL_SECONDS)  # One that can't start must not spin.
-                        workers[index] = Child(_work, serve, settings)
+                        workers[index] = Child(_work, serve, settings, folder=folder)
         except FailedPrecondition:
             if not signals:
                 raise
