@@ -36,7 +36,7 @@ def run() -> Section:
     return Section(
         "Catalog files",
         f"""
-A catalog of {_SHAPES:,} shapes, a tenth of the limit. Reading is all of `manifest.load`, beside
+A catalog of {_SHAPES:,} shapes. Reading is all of `manifest.load`, beside
 `yaml.compose` alone: the library call that gives nodes with line numbers, for JSON too. Writing is
 `manifest.dump`, beside `yaml.dump` of ready-made data. PyYAML uses libyaml in both. A time is the
 least CPU time of three runs. Memory is the peak that `tracemalloc` sees, which leaves out the

@@ -136,7 +136,8 @@ def test_other_bad_calls(client):
         ("INVALID_REQUEST", lambda: next(client.list_models(page_size=-1))),
         ("INVALID_REQUEST", lambda: next(client.list_events(after_revision=-1))),
         ("LIMIT_EXCEEDED", lambda: client.batch_select_shapes(requests=[{}] * 101)),
-        ("LIMIT_EXCEEDED", lambda: apply(client, *[{}] * 100_001)),
+        ("LIMIT_EXCEEDED", lambda: apply(client, *[{}] * 1_000_001)),
+        ("LIMIT_EXCEEDED", lambda: client.revoke_versions(names=[""] * 100_001)),
     ]:
         with refused(reason):
             call()

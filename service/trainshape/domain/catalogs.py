@@ -15,7 +15,8 @@ from trainshape.domain.records import Record
 from trainshape.domain.snapshots import Evidence, Snapshot, evidence_violations, snapshot_violations
 from trainshape.domain.spelling import ModelNames
 
-MAX_SHAPES = 100_000
+MAX_SHAPES = 1_000_000
+"""More than a message holds in practice, so that an apply takes back whatever an export gave."""
 _MAX_REMEMBERED_REFUSALS = 256
 _MAX_REMEMBERED_ACCOUNTS = 64
 

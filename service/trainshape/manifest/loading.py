@@ -23,8 +23,8 @@ from trainshape.v1.resources_pb2 import Catalog
 from trainshape.wire.limits import MAX_MESSAGE_BYTES, limit_violations
 from trainshape.wire.resources import read_catalog
 
-# Indented JSON takes up to four times the room of the message.
-_MAX_FILE_CHARACTERS = 4 * MAX_MESSAGE_BYTES
+# Indented JSON takes up to eight times the room of the message.
+_MAX_FILE_CHARACTERS = 8 * MAX_MESSAGE_BYTES
 _TABLES = (".csv", ".tsv")
 _SUFFIXES = (".yaml", ".yml", ".json", *_TABLES)
 _COMPANIONS = (".md", ".schema.json")

@@ -895,7 +895,7 @@ class Catalog(_message.Message):
 
     @_builtins.property
     def shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___CatalogShape]:
-        """Shapes; at most 100,000."""
+        """Shapes; at most 1,000,000."""
 
     def __init__(
         self,

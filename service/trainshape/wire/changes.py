@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 
+from trainshape.domain.catalogs import MAX_SHAPES
 from trainshape.domain.changes import Action, Event, ImpactedJob, Outcome
+from trainshape.domain.errors import InvalidArgument, Reason
 from trainshape.v1 import catalog_pb2 as pb
+from trainshape.v1.resources_pb2 import Catalog
 from trainshape.wire.limits import MAX_MESSAGE_BYTES
 from trainshape.wire.resources import write_time, write_version
 from trainshape.wire.selection import write_job
+
+_APPLY_OPTIONS_BYTES = 256
 
 
 def write_event(event: Event) -> pb.Event:
@@ -70,4 +75,29 @@ def write_applied(outcome: Outcome) -> pb.ApplyCatalogResponse:
             change.ClearField("fields")
             change.ClearField("replaces")
         response.warnings.append("changed fields are left out: they don't fit one message")
+    while response.ByteSize() > MAX_MESSAGE_BYTES:
+        del response.changes[len(response.changes) // 2 :]
+        kept = min(len(response.warnings), len(outcome.warnings)) // 2
+        del response.warnings[kept:]
+        response.warnings.append(
+            f"only {len(response.changes):,} of {len(outcome.changes):,} changes and {kept:,} of "
+            f"{len(outcome.warnings):,} warnings fit one message"
+        )
+        if not (response.changes or kept):
+            break
+    return response
+
+
+def write_export(catalog: Catalog, revision: int) -> pb.ExportCatalogResponse:
+    """Refuses a catalog that an apply would not take back."""
+    response = pb.ExportCatalogResponse(catalog=catalog, revision=revision)
+    size = response.ByteSize()
+    entries = max(len(catalog.accelerators), len(catalog.models), len(catalog.shapes))
+    if size + _APPLY_OPTIONS_BYTES > MAX_MESSAGE_BYTES or entries > MAX_SHAPES:
+        raise InvalidArgument(
+            Reason.LIMIT_EXCEEDED,
+            f"the catalog takes {size:,} bytes and its longest list has {entries:,} entries; an "
+            f"export's limits are {MAX_MESSAGE_BYTES >> 20} MiB and {MAX_SHAPES:,}. Back it up "
+            "with `trainshape copy`, or read it in pages with `trainshape list`",
+        )
     return response

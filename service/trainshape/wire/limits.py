@@ -20,7 +20,9 @@ _KEYS = frozenset({"base_model", "derived_from", "model_type", "accelerator_type
 # These have parsers with limits of their own.
 _PARSED = frozenset({"filter", "page_token", "pod_template"})
 
+_MAX_OTHER_ITEMS = 100_000
 _MAX_ITEMS = {
+    **dict.fromkeys(("accelerators", "models", "shapes"), MAX_SHAPES),
     "requests": 100,
     "capacity": 100,
     "env": 1000,
@@ -58,7 +60,7 @@ def _check_for(field: FieldDescriptor) -> _Check | None:
     check = _check_for_item(field)
     if not is_repeated(field) or (check is None and field.name not in _MAX_ITEMS):
         return check
-    limit = _MAX_ITEMS.get(field.name, MAX_SHAPES)
+    limit = _MAX_ITEMS.get(field.name, _MAX_OTHER_ITEMS)
 
     def check_each(items: Any) -> list[Violation]:
         if len(items) > limit:

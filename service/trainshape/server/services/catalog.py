@@ -77,7 +77,7 @@ class CatalogService:
     async def export_catalog(self, request: pb.ExportCatalogRequest, call: Call) -> Message:
         def read(reader: Reader) -> Message:
             catalog = resources.write_catalog(queries.export_catalog(reader, call.caller.account))
-            return pb.ExportCatalogResponse(catalog=catalog, revision=reader.revision)
+            return changes.write_export(catalog, reader.revision)
 
         return await self._read(read, Lane.REPORT)
 
