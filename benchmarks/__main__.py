@@ -16,6 +16,7 @@ NAMES = [
     "selection",
     "release",
     "overheads",
+    "overload",
     "capacity",
     "memory",
     "control_plane",

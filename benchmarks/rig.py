@@ -5,12 +5,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import urllib.request
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import workloads
 from benchmarks.driver import Driver, Tally
@@ -70,6 +73,21 @@ class Rig(ExitStack):
 def cpu_used(server) -> float:
     process = psutil.Process(server.process.pid)
     return sum(sum(each.cpu_times()[:2]) for each in (process, *process.children(recursive=True)))
+
+
+def counted(server, method: str = "SelectShape") -> Counter:
+    """A method's calls by their code, from a server that has `--metrics-listen`."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://{server.started['metrics_address']}/metrics", timeout=30) as page:
+        families = text_string_to_metric_families(page.read().decode())
+    return Counter(
+        {
+            sample.labels["code"]: int(sample.value)
+            for family in families
+            for sample in family.samples
+            if sample.name == "trainshape_calls_total" and sample.labels["method"] == method
+        }
+    )
 
 
 def megabytes(server) -> float:

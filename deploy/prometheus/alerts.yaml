@@ -33,8 +33,8 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of calls fail."
 
-      # A rate, not a share: in a lasting overload a worker counts only about 50 refusals a second,
-      # and gRPC drops the rest unseen.
+      # A rate, not a share: in a lasting overload a worker refuses only one call in 17, and the
+      # rest of the excess waits in its clients.
       - alert: TrainshapeOverloaded
         expr: sum by (job) (rate(trainshape_calls_total{code="RESOURCE_EXHAUSTED"}[5m])) > 0.1
         for: 10m

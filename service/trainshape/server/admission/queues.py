@@ -34,8 +34,9 @@ class FairQueue:
     def wake_next(self, is_eligible: Callable[[str], bool] = lambda _: True) -> str | None:
         """Give the next eligible caller its turn. Returns that caller, if there is one."""
         while (caller := next(filter(is_eligible, self._lines), None)) is not None:
-            self._lines.move_to_end(caller)
             if turn := self._pop(caller):
+                if caller in self._lines:
+                    self._lines.move_to_end(caller)
                 turn.set_result(None)
                 return caller
         return None
