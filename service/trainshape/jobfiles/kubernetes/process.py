@@ -41,7 +41,7 @@ def process_of(
     """The container's `command` and `env`. The template's variables come last, to use the rest."""
     nodes, width = spec.snapshot.node_count, spec.snapshot.accelerator_count
     is_deepspeed = spec.workload.script.launcher == Launcher.DEEPSPEED
-    hosts = {str(node): list(range(width)) for node in range(nodes)} if is_deepspeed else {}
+    hosts = {str(node): tuple(range(width)) for node in range(nodes)} if is_deepspeed else {}
     rendezvous = Rendezvous(nodes, width, master_addr, port, ResolvedSlots(hosts).world_info)
     planned, argv = spec.workload.on_node(rendezvous, _RANK)
     if is_deepspeed:
