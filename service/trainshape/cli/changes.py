@@ -190,6 +190,8 @@ def revoke(
             [pb.Change(action=pb.REVOKED, name=name) for name in response.revoked]
             + [pb.Change(action=pb.RESTORED, name=name) for name in response.restored]
         )
+        if not response.revoked:
+            print("Nothing to revoke: these are revoked already, or not this token's to change.")
 
     request = pb.RevokeVersionsRequest(names=names, filter=filter, reason=reason)
     with connection.client() as client:

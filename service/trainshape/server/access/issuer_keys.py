@@ -89,7 +89,7 @@ def may_redirect(source: str, target: str) -> bool:
 
 
 class _Redirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, request: urllib.request.Request, *rest: Any) -> Any:  # type: ignore[override]
+    def redirect_request(self, request: urllib.request.Request, *rest: Any) -> Any:
         response, *_, target = rest
         if not may_redirect(request.full_url, target):
             response.close()

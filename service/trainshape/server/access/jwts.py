@@ -32,7 +32,7 @@ class JwtVerifier:
         self._settings = settings
         self._keys = IssuerKeys(settings.jwks_url, log)
         # A signature takes longer to check than a selection does to make.
-        self._verified = TTLCache[str, _Verified](_MAX_CACHED_TOKENS, _CACHE_SECONDS)
+        self._verified: TTLCache[str, _Verified] = TTLCache(_MAX_CACHED_TOKENS, _CACHE_SECONDS)
 
     async def verify(self, token: str) -> Caller:
         if known := self._verified.get(token):
