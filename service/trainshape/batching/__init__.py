@@ -1,11 +1,13 @@
 """Groups samples of different lengths into micro-batches under a token budget.
 
-`plan_batches` plans a whole data set. `TextBatchingQueue` batches a stream.
+`plan_batches` plans a whole data set. `TokenBudgetSampler` feeds one to a trainer, epoch after
+epoch. `TextBatchingQueue` batches a stream.
 """
 
 from trainshape.batching.options import Strategy
 from trainshape.batching.plan import Batch, BatchPlan
 from trainshape.batching.planner import plan_batches
+from trainshape.batching.sampler import TokenBudgetSampler
 from trainshape.batching.streaming import DynamicBatchSizeBuffer, TextBatchingQueue
 
 __all__ = [
@@ -14,5 +16,6 @@ __all__ = [
     "DynamicBatchSizeBuffer",
     "Strategy",
     "TextBatchingQueue",
+    "TokenBudgetSampler",
     "plan_batches",
 ]

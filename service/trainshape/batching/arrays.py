@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
 Lengths = NDArray[np.int32]
+Floats = NDArray[np.float64]
 
 
 class Groups(NamedTuple):
@@ -16,32 +17,60 @@ class Groups(NamedTuple):
     offsets: Integers
     tokens: Integers
 
+    def reordered(self, order: Integers) -> "Groups":
+        counts = np.diff(self.offsets)[order]
+        samples = self.samples[ranges(self.offsets[order], counts)]
+        return Groups(samples, running_total(counts), self.tokens[order])
+
 
 def running_total(values: Integers | Lengths) -> Integers:
     """Element `i` is the sum of `values[:i]`, up to and including the sum of all."""
-    totals = np.zeros(len(values) + 1, np.int64)
-    np.cumsum(values, dtype=np.int64, out=totals[1:])
-    return totals
+    sums = np.zeros(len(values) + 1, np.int64)
+    np.cumsum(values, dtype=np.int64, out=sums[1:])
+    return sums
 
 
-def stable_order(keys: Lengths) -> Integers:
-    """The indices that sort `keys`, which are not negative; ties go by index.
+def totals(values: Integers | Lengths, offsets: Integers) -> Integers:
+    """The sum of the values from each offset to the next. No group is empty."""
+    return np.add.reduceat(values, offsets[:-1], dtype=np.int64)
 
-    It sorts the low 16 bits and then the high ones: numpy sorts 16-bit numbers by radix,
-    several times as fast as wider ones.
+
+def ranges(starts: Integers, counts: Integers | Lengths) -> Integers:
+    """End to end, `counts[i]` consecutive numbers from each `starts[i]`. No count is 0."""
+    ends = running_total(counts)
+    steps = np.ones(ends[-1], np.int64)
+    steps[:1] = starts[:1]
+    steps[ends[1:-1]] = np.diff(starts) - counts[:-1] + 1
+    return steps.cumsum(out=steps)
+
+
+def stable_order(keys: Integers | Lengths) -> Integers:
+    """The indices that sort `keys`, which are from 0 to 2³¹ - 1; ties go by index.
+
+    numpy's stable sort is quick only for 16-bit numbers. Wider keys are made unique by their
+    index, so that its plain sort, which is several times as fast, gives the same order.
     """
-    order = np.argsort(keys.astype(np.uint16), kind="stable")
-    if keys.max(initial=0) >> 16:
-        high = (keys >> 16).astype(np.uint16)
-        order = order[np.argsort(high[order], kind="stable")]
+    if not keys.max(initial=0) >> 16:
+        return np.argsort(keys.astype(np.uint16), kind="stable")
+    order = keys.astype(np.int64)
+    order <<= 32
+    order |= np.arange(len(keys), dtype=np.uint32)
+    order.sort()
+    order &= 0xFFFF_FFFF
     return order
 
 
-def permutation(count: int, seed: int) -> Integers:
-    """0 to `count` - 1, shuffled.
+def longest_first(lengths: Lengths) -> Integers:
+    return stable_order(lengths.max(initial=0) - lengths)
 
-    The keys are SplitMix64's output, since numpy's generators may change from release to release.
-    """
+
+def permutation(count: int, seed: int) -> Integers:
+    """0 to `count` - 1, shuffled."""
+    return stable_order(random_keys(count, seed))
+
+
+def random_keys(count: int, seed: int) -> Lengths:
+    """31 bits each of SplitMix64's output: numpy's generators may change with its releases."""
     states = np.arange(1, count + 1, dtype=np.uint64)
     states *= 0x9E37_79B9_7F4A_7C15
     states += seed % 2**64
@@ -50,4 +79,4 @@ def permutation(count: int, seed: int) -> Integers:
         states *= factor
     # Its last round changes only the low 33 bits, which are dropped here.
     states >>= 33
-    return stable_order(states.astype(np.int32))
+    return states.astype(np.int32)

@@ -1,6 +1,7 @@
 """Best-fit decreasing, which places each run of equal lengths at once."""
 
 from array import array
+from collections.abc import Iterable
 from heapq import heappop, heappush
 
 import numpy as np
@@ -9,10 +10,19 @@ from trainshape.batching.arrays import (
     Groups,
     Integers,
     Lengths,
+    longest_first,
     permutation,
+    ranges,
     running_total,
     stable_order,
+    totals,
 )
+from trainshape.batching.bands import place_by_bands
+
+# Placing by runs takes as long for each run as placing by bands takes for about this many samples,
+# and the bands themselves as long as this many runs.
+_SAMPLES_A_RUN = 20
+_RUNS_FOR_BANDS = 10_000
 
 # A span is four 32-bit numbers in one integer: its room, first batch, width and samples held. It
 # sorts by room as a tuple would, but millions of tuples would not fit in memory.
@@ -22,16 +32,41 @@ _MASK = 0xFFFF_FFFF
 
 def pack(lengths: Lengths, budget: int, seed: int) -> Groups:
     """Batches of all of `lengths`, shuffled by `seed`. A sample beyond `budget` goes alone."""
-    positions, offsets, tokens = _assign(lengths, budget, seed)
-    longest_first = stable_order(lengths.max(initial=0) - lengths)
+    runs = _runs(lengths)
+    if runs is None:
+        return _pack_by_bands(lengths, budget, seed)
+    positions, offsets, tokens = _assign(*_place(*runs, budget), seed)
+    order = longest_first(lengths)
     samples = np.empty(len(lengths), np.int64)
-    samples[positions] = longest_first
+    samples[positions] = order
     return Groups(samples, offsets, tokens)
 
 
-def _assign(lengths: Lengths, budget: int, seed: int) -> tuple[Integers, Integers, Integers]:
+def count_batches(descending: Lengths, budget: int) -> int:
+    """How many batches `pack` makes."""
+    runs = _runs(descending)
+    return _place(*runs, budget)[1] if runs else place_by_bands(descending, budget)[1]
+
+
+def place_few(descending: list[int], budget: int) -> "array[int]":
+    """The batch of each sample. For a short list, numpy's calls would cost more than the work."""
+    return _place(descending, [1] * len(descending), budget)[0][::5]
+
+
+def _pack_by_bands(lengths: Lengths, budget: int, seed: int) -> Groups:
+    order = longest_first(lengths)
+    descending = lengths[order]
+    batches, count = place_by_bands(descending, budget)
+    batches = permutation(count, seed).astype(np.int32)[batches]
+    offsets = running_total(np.bincount(batches))
+    by_batch = stable_order(batches)
+    return Groups(order[by_batch], offsets, totals(descending[by_batch], offsets))
+
+
+def _assign(
+    placements: "array[int]", batch_count: int, seed: int
+) -> tuple[Integers, Integers, Integers]:
     """Each sample's place in the plan, longest sample first; the batches' offsets and tokens."""
-    placements, batch_count = _place(*_runs(lengths), budget)
     first, width, held, each, length = np.asarray(placements).reshape(-1, 5).T
     shuffled = permutation(batch_count, seed)
 
@@ -40,28 +75,19 @@ def _assign(lengths: Lengths, budget: int, seed: int) -> tuple[Integers, Integer
         changes = np.zeros(batch_count + 1, np.int64)
         np.add.at(changes, first, amounts)
         np.subtract.at(changes, first + width, amounts)
-        totals = np.empty(batch_count, np.int64)
-        totals[shuffled] = changes.cumsum(out=changes)[:-1]
-        return totals
+        sums = np.empty(batch_count, np.int64)
+        sums[shuffled] = changes.cumsum(out=changes)[:-1]
+        return sums
 
     tokens = total_by_batch(np.multiply(each, length, dtype=np.int64))
     offsets = running_total(total_by_batch(each.astype(np.int64)))
-    starts = offsets[shuffled][_ranges(first, width)]
+    starts = offsets[shuffled][ranges(first, width)]
     starts += np.repeat(held, width)
-    return _ranges(starts, np.repeat(each, width)), offsets, tokens
+    return ranges(starts, np.repeat(each, width)), offsets, tokens
 
 
-def _ranges(starts: Integers, counts: Lengths) -> Integers:
-    """End to end, `counts[i]` consecutive numbers from each `starts[i]`. No count is 0."""
-    ends = running_total(counts)
-    steps = np.ones(ends[-1], np.int64)
-    steps[:1] = starts[:1]
-    steps[ends[1:-1]] = np.diff(starts) - counts[:-1] + 1
-    return steps.cumsum(out=steps)
-
-
-def _runs(lengths: Lengths) -> tuple[memoryview, memoryview]:
-    """The distinct lengths, longest first, and how often each occurs."""
+def _runs(lengths: Lengths) -> tuple[memoryview, memoryview] | None:
+    """The distinct lengths, longest first, and how often each occurs; None if they are too many."""
     if lengths.max(initial=0) < len(lengths):
         # Counting is far quicker than sorting, and here takes no more memory.
         tally = np.bincount(lengths)
@@ -69,10 +95,12 @@ def _runs(lengths: Lengths) -> tuple[memoryview, memoryview]:
         counts = tally[distinct]
     else:
         distinct, counts = np.unique(lengths, return_counts=True)
+    if len(distinct) > _RUNS_FOR_BANDS + len(lengths) // _SAMPLES_A_RUN:
+        return None
     return distinct[::-1].data, counts[::-1].data
 
 
-def _place(lengths: memoryview, counts: memoryview, budget: int) -> tuple["array[int]", int]:
+def _place(lengths: Iterable[int], counts: Iterable[int], budget: int) -> tuple["array[int]", int]:
     """Place the runs, longest first. Returns the placements and the number of batches.
 
     The tightest batch that fits a sample stays the tightest until no more of that length fit, and

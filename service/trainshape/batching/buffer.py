@@ -52,17 +52,18 @@ class LengthBuffer:
         """Whether there is enough to choose from for a batch to be taken."""
         return self.count >= buffer_size and self.tokens >= token_budget
 
-    def take(self, budget: int, force: bool = True) -> "array[int]":
+    def take(self, budget: int, force: bool = True, padded: bool = False) -> "array[int]":
         """The tickets of all samples that fit, oldest first, from where the last call stopped.
 
-        With `force`, the first sample that has any tokens is taken whatever its length.
+        With `force`, the first sample that has any tokens is taken whatever its length. With
+        `padded`, each sample counts as the longest.
         """
         tree, tickets, slots = self._tree, self._tickets, self._slots
         taken = array("q")
         if self._cursor == len(tickets):
             return taken
         from_oldest = self._cursor == self._oldest
-        total = 0
+        total = longest = 0
         room = MAX_LENGTH if force or budget > MAX_LENGTH else budget
         node = slots + self._cursor
         self._cursor = len(tickets)
@@ -80,7 +81,13 @@ class LengthBuffer:
                 if total >= budget:
                     self._cursor = node - slots + 1
                     break
-                if total:
+                if padded:
+                    longest = max(longest, length)
+                    room = min(budget // (len(taken) + 1), MAX_LENGTH)
+                    if room < longest:
+                        self._cursor = node - slots + 1
+                        break
+                elif total:
                     room = budget - total if budget - total < MAX_LENGTH else MAX_LENGTH
             # On to the next subtree to the right.
             while node & 1 and node > 1:

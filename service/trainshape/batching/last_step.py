@@ -1,4 +1,4 @@
-"""Splits batches until the last step has one for every rank."""
+"""Splits batches until the last optimizer step is whole on every rank."""
 
 from collections import deque
 
@@ -8,7 +8,7 @@ from trainshape.batching.arrays import Groups, Lengths, running_total
 from trainshape.domain.errors import InvalidArgument, Reason
 
 
-def fill_last_step(groups: Groups, lengths: Lengths, ranks: int) -> Groups:
+def fill_last_step(groups: Groups, lengths: Lengths, ranks: int, accumulation: int) -> Groups:
     """Halve the last batches by tokens, latest first, then their halves, until none is missing.
 
     Earlier steps are touched only if the last has too few samples. A split moves batches to later
@@ -16,18 +16,21 @@ def fill_last_step(groups: Groups, lengths: Lengths, ranks: int) -> Groups:
     """
     samples, offsets, tokens = groups
     count = len(offsets) - 1
-    missing = -count % ranks
+    whole = ranks * accumulation
+    missing = -count % whole
     if not missing:
         return groups
     if len(samples) < count + missing:
+        step = f"optimizer step of {accumulation} steps" if accumulation > 1 else "step"
         raise InvalidArgument(
             Reason.NOT_ENOUGH_SAMPLES,
-            f"{ranks} ranks need {count + missing} batches to end on a whole step, but the samples "
-            f"number only {len(samples)}; add or drop samples, raise the budget or use fewer ranks",
+            f"{ranks} ranks need {count + missing} batches to end on a whole {step}, but the "
+            f"samples number only {len(samples)}; add or drop samples, raise the budget or use "
+            "fewer ranks",
         )
     cuts_before = offsets - np.arange(count + 1)  # a batch of n samples can be cut n - 1 times
     latest_start = int(np.searchsorted(cuts_before, cuts_before[-1] - missing, side="right")) - 1
-    kept = min(latest_start, count - count % ranks)
+    kept = min(latest_start, count - count % whole)
     base = int(offsets[kept])
     tail = offsets[kept:] - base
     tokens_before = running_total(lengths[samples[base:]])

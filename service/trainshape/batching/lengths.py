@@ -14,8 +14,13 @@ from trainshape.domain.errors import InvalidArgument, Reason, limit_exceeded, qu
 MAX_LENGTH = 2**31 - 1
 
 
-def checked_lengths(lengths: ArrayLike, token_budget: int, allow_oversize: bool) -> Lengths:
-    """`lengths` as an array, or an error that names the first sample at fault."""
+def checked_lengths(
+    lengths: ArrayLike, token_budget: int, allow_oversize: bool, multiple: int = 1
+) -> Lengths:
+    """`lengths` as an array, or an error that names the first sample at fault.
+
+    Each must fit once it is padded to a multiple of `multiple`.
+    """
     values = _whole_numbers(lengths)
     if len(values) == 0:
         return np.zeros(0, np.int32)
@@ -23,20 +28,32 @@ def checked_lengths(lengths: ArrayLike, token_budget: int, allow_oversize: bool)
         sample = int(np.argmax(values < 1))
         raise _invalid(sample, f"has {int(values[sample])} tokens; a sample needs at least 1")
     longest = int(values.max())
-    if longest > token_budget and not allow_oversize:
-        too_long = np.flatnonzero(values > token_budget)
+    most = token_budget - token_budget % multiple
+    if longest > most and not allow_oversize:
+        too_long = np.flatnonzero(values > most)
         sample, length, count = int(too_long[0]), int(values[too_long[0]]), len(too_long)
         raise InvalidArgument(
             Reason.SAMPLE_TOO_LONG,
-            f"sample {sample} has {length} tokens, over the budget of {token_budget} "
+            f"sample {sample} has {_tokens(length, multiple)}, over the budget of {token_budget} "
             f"({count} too long in all); raise the budget, or truncate or drop such samples",
             {"sample": str(sample), "length": str(length), "count": str(count)},
         )
-    if longest > MAX_LENGTH:
+    if longest + -longest % multiple > MAX_LENGTH:
         raise limit_exceeded(
-            f"sample {np.argmax(values)} has {longest} tokens; the limit is {MAX_LENGTH:,}"
+            f"sample {np.argmax(values)} has {_tokens(longest, multiple)}; "
+            f"the limit is {MAX_LENGTH:,}"
         )
     return values.astype(np.int32, copy=False)
+
+
+def rounded_up(lengths: Lengths, multiple: int) -> Lengths:
+    return lengths if multiple == 1 else -(-lengths // multiple) * multiple
+
+
+def _tokens(length: int, multiple: int) -> str:
+    if padding := -length % multiple:
+        return f"{length} tokens, or {length + padding} when padded to a multiple of {multiple}"
+    return f"{length} tokens"
 
 
 def _whole_numbers(lengths: ArrayLike) -> NDArray[Any]:

@@ -1,22 +1,41 @@
 """A finished plan, held in arrays."""
 
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
+from types import FrameType
 from typing import NamedTuple
 
-from trainshape.batching.arrays import Integers
+import numpy as np
+
+from trainshape.batching.arrays import Integers, totals
 from trainshape.domain.errors import InvalidArgument, Reason
 
 
-class Batch(NamedTuple):
-    """The samples that one rank trains on in one step."""
-
+class _BatchTuple(NamedTuple):
     samples: list[int]
     tokens: int
     step: int
     rank: int
     oversize: bool
-    """Whether this is a single sample beyond the full budget."""
+
+
+class Batch(_BatchTuple):
+    """The samples that one rank trains on in one step.
+
+    It is the named tuple `(samples, tokens, step, rank, oversize)`, where `oversize` marks a single
+    sample beyond the full budget. Its `padded_tokens` and `optimizer_step` are only attributes.
+    """
+
+    # Not fields, since callers unpack the five.
+    padded_tokens: int = 0
+    """`tokens` and their padding: what counts against the budget."""
+    optimizer_step: int = 0
+
+
+def _none() -> Integers:
+    return np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,20 +52,51 @@ class BatchPlan:
     data_parallel_size: int
     efficiency: float
     """The share of the batches' budgets that tokens fill, from 0 to 1; 0 without samples."""
+    padded_tokens: Integers = field(default_factory=_none)
+    """The tokens in each batch, with their padding."""
+    step_offsets: Integers = field(default_factory=_none)
+    """Optimizer step `k` holds the steps from `step_offsets[k]` up to `step_offsets[k + 1]`."""
+    idle_share: float = 0.0
+    """The modelled share of their time that ranks wait for the slowest, at the optimizer steps."""
+
+    def __post_init__(self) -> None:
+        if not len(self.padded_tokens):
+            object.__setattr__(self, "padded_tokens", self.tokens)
+        if not len(self.step_offsets):
+            object.__setattr__(self, "step_offsets", np.arange(self.steps + 1))
 
     @property
     def steps(self) -> int:
         return len(self) // self.data_parallel_size
 
+    @property
+    def optimizer_steps(self) -> int:
+        return len(self.step_offsets) - 1
+
+    def optimizer_step_totals(self, counts: Integers | list[int] | None = None) -> Integers:
+        """Each optimizer step's real tokens, over all ranks, to divide its summed loss by.
+
+        Args:
+            counts: A number for each sample to add up instead, such as its labelled tokens.
+        """
+        first_batches = self.step_offsets * self.data_parallel_size
+        if counts is None:
+            return totals(self.tokens, first_batches)
+        if np.shape(counts) != self.samples.shape:
+            raise InvalidArgument(
+                Reason.INVALID_SAMPLE_LENGTH,
+                f"counts must be a flat list or array, one for each of {len(self.samples)} samples",
+            )
+        return totals(np.asarray(counts)[self.samples], self.offsets[first_batches])
+
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __iter__(self) -> Iterator[Batch]:
-        samples, offsets = self.samples.data, self.offsets.data
-        for batch, tokens in enumerate(self.tokens.data):
-            step, rank = divmod(batch, self.data_parallel_size)
-            held = samples[offsets[batch] : offsets[batch + 1]].tolist()
-            yield Batch(held, tokens, step, rank, tokens > self.token_budget)
+        for samples, tokens, step, rank, oversize, padded_tokens, optimizer_step in rows(self):
+            batch = Batch(samples, tokens, step, rank, oversize)
+            batch.padded_tokens, batch.optimizer_step = padded_tokens, optimizer_step
+            yield batch
 
     def for_rank(self, rank: int) -> "RankBatches":
         """One data-parallel rank's batches, to pass as a torch `DataLoader`'s `batch_sampler`."""
@@ -56,6 +106,17 @@ class BatchPlan:
                 f"the plan has no rank {rank}: its data_parallel_size is {self.data_parallel_size}",
             )
         return RankBatches(self, rank)
+
+
+def rows(plan: BatchPlan) -> Iterator[tuple[list[int], int, int, int, bool, int, int]]:
+    """All that each `Batch` holds, as plain tuples, which are quicker to make."""
+    samples, offsets, ranks = plan.samples.data, plan.offsets.data, plan.data_parallel_size
+    tokens, padded_tokens, budget = plan.tokens.data, plan.padded_tokens.data, plan.token_budget
+    for optimizer_step, (first, end) in enumerate(pairwise((plan.step_offsets * ranks).data)):
+        for batch in range(first, end):
+            step, rank = divmod(batch, ranks)
+            held, padded = samples[offsets[batch] : offsets[batch + 1]], padded_tokens[batch]
+            yield held.tolist(), tokens[batch], step, rank, padded > budget, padded, optimizer_step
 
 
 @dataclass(frozen=True)
@@ -69,6 +130,28 @@ class RankBatches:
         return self.plan.steps
 
     def __iter__(self) -> Iterator[list[int]]:
+        if self.plan.data_parallel_size > 1:
+            refuse_second_sharding(sys._getframe(1))
+        return map(self.at, range(len(self)))
+
+    def at(self, step: int) -> list[int]:
         plan = self.plan
-        for batch in range(self.rank, len(plan), plan.data_parallel_size):
-            yield plan.samples[plan.offsets[batch] : plan.offsets[batch + 1]].tolist()
+        batch = step * plan.data_parallel_size + self.rank
+        held: list[int] = plan.samples[plan.offsets[batch] : plan.offsets[batch + 1]].tolist()
+        return held
+
+
+def refuse_second_sharding(reader: FrameType) -> None:
+    """Raise if the code that reads one rank's batches would deal them out among ranks again.
+
+    accelerate's `BatchSamplerShard` does so without a word to what it wraps, and most samples are
+    then never trained on. Only the caller's frame shows that it is there.
+    """
+    is_shard = reader.f_code.co_qualname.startswith("BatchSamplerShard.")
+    if is_shard and reader.f_locals["self"].num_processes > 1:
+        raise InvalidArgument(
+            Reason.INVALID_RANK,
+            "these are one rank's batches, and accelerate would shard them again and skip samples; "
+            "in place of accelerator.prepare(loader), use accelerate.data_loader."
+            "prepare_data_loader(loader, num_processes=1, process_index=0)",
+        )

@@ -12,6 +12,7 @@ from trainshape.domain.errors import check_not_negative, invalid_request, quote
 from trainshape.domain.filters import parse_filter
 from trainshape.domain.lifecycle import standing_version, version_not_found
 from trainshape.domain.models import Model
+from trainshape.domain.snapshots import Snapshot
 from trainshape.domain.versions import State, Version
 from trainshape.store.history import check_not_lost
 from trainshape.store.reader import Cell, Listing, Reader
@@ -26,14 +27,14 @@ def get_version(reader: Reader, name: str, caller: Caller) -> Version:
     return version
 
 
-def context_length_of(reader: Reader, pin: str, caller: Caller) -> int | None:
-    """A validated version's context length; None if the caller can see no such version."""
+def validated_snapshot(reader: Reader, pin: str, caller: Caller) -> Snapshot | None:
+    """A validated version's snapshot; None if the caller can see no such version."""
     name = names.parse_pin(pin, "shape")
     if name == names.shape_of(name):
         name += "/versions/latest"
     version = reader.version(*names.parse_version(name, "shape"))
     if version and version.state is State.VALIDATED and caller.may_see(version):
-        return version.snapshot.max_supported_context_length
+        return version.snapshot
     return None
 
 

@@ -21,6 +21,16 @@ _BANDS = 10
 _BAR_WIDTH = 30
 
 
+class _JsonBatch(msgspec.Struct):
+    samples: list[int]
+    tokens: int
+    step: int
+    rank: int
+    oversize: bool
+    padded_tokens: int
+    optimizer_step: int
+
+
 def batches(
     path: Annotated[
         Path,
@@ -50,6 +60,21 @@ def batches(
     ] = 500,
     seed: Annotated[int, typer.Option(min=0, help="Fixes the order of BEST_FIT's batches.")] = 0,
     allow_oversize: Annotated[bool, flag("Give a sample beyond the budget its own batch.")] = False,
+    pad_to_multiple_of: Annotated[
+        int, typer.Option(min=0, help="Count each sample as its length, rounded up to this.")
+    ] = 1,
+    padded: Annotated[bool, flag("Count a batch as its samples times its longest.")] = False,
+    gradient_accumulation_steps: Annotated[
+        int, typer.Option(min=0, help="The steps in an optimizer step; the last is whole too.")
+    ] = 1,
+    balance: Annotated[bool, flag("Give a step's ranks batches of about the same cost.")] = False,
+    hidden_size: Annotated[
+        int, typer.Option(min=0, help="The model's width, for the cost of a sample.")
+    ] = 4096,
+    repack: Annotated[bool, flag("Let the seed also change which samples share a batch.")] = False,
+    samples_per_step: Annotated[
+        int, typer.Option(min=0, help="Give each optimizer step the next this many samples.")
+    ] = 0,
     column: Annotated[
         str | None,
         typer.Option(help="The CSV column or JSON key, unless it is length, num_tokens or alike."),
@@ -76,6 +101,13 @@ def batches(
             buffer_size=buffer_size,
             seed=seed,
             allow_oversize=allow_oversize,
+            pad_to_multiple_of=pad_to_multiple_of,
+            padded=padded,
+            gradient_accumulation_steps=gradient_accumulation_steps,
+            balance=balance,
+            hidden_size=hidden_size,
+            repack=repack,
+            samples_per_step=samples_per_step,
         )
     if not plan.steps:
         # An empty file is far more often a failed export than a data set.
@@ -89,11 +121,14 @@ def batches(
 
 def _print_json(plan: "BatchPlan") -> None:
     """A PlanBatchesResponse, a batch a line: protobuf's printer takes minutes for a large one."""
+    from trainshape.batching.plan import rows
+
     separator = '{"batches":[\n'
-    for batch in plan:
-        sys.stdout.write(separator + msgspec.json.encode(batch._asdict()).decode())
+    for row in rows(plan):
+        sys.stdout.write(separator + msgspec.json.encode(_JsonBatch(*row)).decode())
         separator = ",\n"
-    print(f'\n],"token_budget":{plan.token_budget},"efficiency":{plan.efficiency}}}', flush=True)
+    shares = f'"efficiency":{plan.efficiency},"idle_share":{plan.idle_share}'
+    print(f'\n],"token_budget":{plan.token_budget},{shares}}}', flush=True)
 
 
 def _print_summary(plan: "BatchPlan") -> None:
@@ -105,15 +140,20 @@ def _print_summary(plan: "BatchPlan") -> None:
         ("batches", f"{len(plan):,}"),
         ("fill", f"{plan.efficiency:.1%}"),
     ]
+    if plan.optimizer_steps < plan.steps:
+        rows.insert(2, ("optimizer steps", f"{plan.optimizer_steps:,}"))
+    if padding := plan.padded_tokens.sum() - by_step.sum():
+        rows.insert(2, ("padding", f"{padding:,}"))
     if plan.data_parallel_size > 1:
         totals = by_step.sum(axis=0)
         gaps = by_step.max(axis=1) - by_step.min(axis=1)
         rows += [
             ("tokens a rank", f"{totals.min():,} to {totals.max():,}"),
             ("spread in a step", f"{gaps.mean():,.0f} tokens on average, {gaps.max():,} at most"),
+            ("idle, modelled", f"{plan.idle_share:.1%}"),
         ]
-    if oversize := (plan.tokens > plan.token_budget).sum():
-        rows.append(("oversize", f"{oversize:,}, of up to {plan.tokens.max():,} tokens"))
+    if oversize := (plan.padded_tokens > plan.token_budget).sum():
+        rows.append(("oversize", f"{oversize:,}, of up to {plan.padded_tokens.max():,} tokens"))
     print_columns(rows)
 
 
@@ -121,7 +161,8 @@ def _print_histogram(plan: "BatchPlan") -> None:
     import numpy as np
 
     # Band b is above b tenths of the budget, up to b + 1 tenths. The last is for oversize batches.
-    counts = np.bincount(((plan.tokens * _BANDS - 1) // plan.token_budget).clip(max=_BANDS))
+    bands = (plan.padded_tokens * _BANDS - 1) // plan.token_budget
+    counts = np.bincount(bands.clip(max=_BANDS))
     rows = [("share of budget", "batches", "")]
     for band in reversed(range(np.flatnonzero(counts)[0], len(counts))):
         low, high = band * 100 // _BANDS, (band + 1) * 100 // _BANDS

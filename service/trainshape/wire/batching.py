@@ -3,6 +3,7 @@
 from trainshape.batching import BatchPlan, Strategy
 from trainshape.batching.arrays import Integers, Lengths
 from trainshape.batching.options import Options
+from trainshape.batching.plan import rows
 from trainshape.domain.errors import limit_exceeded, refuse
 from trainshape.v1.batching_pb2 import Batch, PlanBatchesRequest, PlanBatchesResponse
 from trainshape.wire.limits import MAX_MESSAGE_BYTES, limit_violations
@@ -26,6 +27,13 @@ def read_options(request: PlanBatchesRequest) -> Options:
         buffer_size=request.buffer_size,
         seed=request.seed,
         allow_oversize=request.allow_oversize,
+        pad_to_multiple_of=request.pad_to_multiple_of,
+        padded=request.padded,
+        gradient_accumulation_steps=request.gradient_accumulation_steps,
+        balance=request.balance,
+        hidden_size=request.hidden_size,
+        repack=request.repack,
+        samples_per_step=request.samples_per_step,
     )
 
 
@@ -43,10 +51,26 @@ def check_batches_can_fit(tokens: Integers | Lengths, ranks: int) -> None:
 
 def write_batches(plan: BatchPlan) -> PlanBatchesResponse:
     check_batches_can_fit(plan.tokens, plan.data_parallel_size)
-    response = PlanBatchesResponse(token_budget=plan.token_budget, efficiency=plan.efficiency)
+    response = PlanBatchesResponse(
+        token_budget=plan.token_budget, efficiency=plan.efficiency, idle_share=plan.idle_share
+    )
     add = response.batches.add
-    for samples, tokens, step, rank, oversize in plan:
-        add(samples=samples, tokens=tokens, step=step, rank=rank, oversize=oversize)
+    for samples, tokens, step, rank, oversize, padded_tokens, optimizer_step in rows(plan):
+        add(
+            samples=samples,
+            tokens=tokens,
+            step=step,
+            rank=rank,
+            oversize=oversize,
+            padded_tokens=padded_tokens,
+            optimizer_step=optimizer_step,
+        )
+    if response.ByteSize() <= MAX_MESSAGE_BYTES:
+        return response
+    if plan.optimizer_steps == plan.steps and (plan.padded_tokens == plan.tokens).all():
+        # These only repeat other fields. The first release's largest answers must still fit.
+        for batch in response.batches:
+            batch.padded_tokens = batch.optimizer_step = 0
     _check_size(response.ByteSize())
     return response
 

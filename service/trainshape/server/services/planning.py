@@ -4,7 +4,7 @@ import functools
 import re
 
 from trainshape.catalog.launch import Launches
-from trainshape.catalog.queries import context_length_of
+from trainshape.catalog.queries import validated_snapshot
 from trainshape.catalog.selector import Selector
 from trainshape.catalog.views import Views
 from trainshape.checks.review import check_shape
@@ -95,14 +95,18 @@ class PlanningService:
 
     @rpc(Role.READER, Confinement.FILTERED, own_limits=True)
     async def plan_batches(self, request: pb.PlanBatchesRequest, call: Call) -> bytes:
-        context_length = None
+        shape = None
         if request.shape:
-            context_length = await self._database.run(
+            snapshot = await self._database.run(
                 Lane.QUERY,
-                lambda session: context_length_of(Reader(session), request.shape, call.caller),
+                lambda session: validated_snapshot(Reader(session), request.shape, call.caller),
             )
+            if snapshot:
+                view = await self._views.current()
+                reference = await view.reference_for(call.caller.account)
+                shape = snapshot, reference.facts(snapshot.base_model).hidden_size
         large = call.request_bytes > _INLINE_BYTES
-        return await self._pool.respond(plans.plan_batches, request, context_length, large=large)
+        return await self._pool.respond(plans.plan_batches, request, shape, large=large)
 
 
 def is_large_pool(request: pb.ResolveSlotsRequest) -> bool:

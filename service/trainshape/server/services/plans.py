@@ -7,6 +7,7 @@ from trainshape.batching.lengths import checked_lengths
 from trainshape.batching.options import budget_from
 from trainshape.batching.planner import plan_checked
 from trainshape.domain.accelerators import Accelerator
+from trainshape.domain.snapshots import Snapshot
 from trainshape.proposals import Need, propose
 from trainshape.selection.ranking import Answer
 from trainshape.v1 import messages as pb
@@ -59,15 +60,19 @@ def plan_unshard(request: pb.PlanUnshardRequest) -> pb.PlanUnshardResponse:
 
 
 def plan_batches(
-    request: pb.PlanBatchesRequest, context_length: int | None
+    request: pb.PlanBatchesRequest, shape: tuple[Snapshot, int] | None
 ) -> pb.PlanBatchesResponse:
-    """`context_length` is that of the request's `shape`; None if there is no such version."""
+    """`shape` is the named version's snapshot and hidden size; None if there is no such one."""
     options = read_options(request)
-    budget = budget_from(options, request.token_budget, request.shape, context_length)
+    budget = budget_from(options, request.token_budget, request.shape, shape)
     lengths = np.asarray(request.sample_lengths, np.int32)
-    lengths = checked_lengths(lengths, budget.full, options.allow_oversize)
+    lengths = checked_lengths(lengths, budget.full, options.allow_oversize, budget.multiple)
     # No two samples over half the budget share a batch.
-    check_batches_can_fit(lengths[lengths > budget.full // 2], options.ranks)
+    most = budget.full // 2
+    check_batches_can_fit(lengths[lengths > most - most % budget.multiple], options.ranks)
+    if options.samples_per_step:
+        batches = len(lengths) // options.samples_per_step * options.ranks * options.accumulation
+        check_batches_can_fit(np.ones(batches, np.int32), options.ranks)
     return write_batches(plan_checked(lengths, budget, options))
 
 

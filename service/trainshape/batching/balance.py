@@ -1,0 +1,59 @@
+"""A batch's modelled cost, the time that ranks wait, and an order in which they wait little."""
+
+import numpy as np
+
+from trainshape.batching.arrays import (
+    Floats,
+    Groups,
+    Integers,
+    Lengths,
+    permutation,
+    stable_order,
+)
+
+QUEUE_WINDOW = 64
+"""The queue's batches are regrouped within this many steps, to stay near the samples' order."""
+
+_LEVELS = 2**31 - 1
+
+
+def sample_costs(lengths: Lengths, hidden_size: int) -> Floats:
+    """A layer's matrices take 24·h² operations for a token, and its attention 4·h·L."""
+    costs = lengths + 6.0 * hidden_size
+    costs *= lengths
+    return costs
+
+
+def batch_costs(groups: Groups, lengths: Lengths, hidden_size: int, padded: bool) -> Floats:
+    held = lengths[groups.samples]
+    if padded:
+        longest = np.maximum.reduceat(held, groups.offsets[:-1])
+        return sample_costs(longest, hidden_size) * np.diff(groups.offsets)
+    # A running sum rounds alike on every machine, which numpy's other sums don't promise.
+    costs = sample_costs(held, hidden_size)
+    return np.diff(costs.cumsum(out=costs)[groups.offsets[1:] - 1], prepend=0)
+
+
+def idle_share(costs: Floats, ranks: int, step_offsets: Integers) -> float:
+    """The share of their time that ranks wait for the slowest, at the optimizer steps."""
+    by_rank = costs.reshape(-1, ranks)
+    if len(step_offsets) <= len(by_rank):
+        by_rank = np.add.reduceat(by_rank, step_offsets[:-1])
+    highest = np.maximum.reduceat(by_rank.ravel(), np.arange(0, by_rank.size, ranks))
+    return max(0.0, float(1 - costs.sum() / ranks / highest.sum()))
+
+
+def balanced_order(costs: Floats, ranks: int, seed: int | None) -> Integers:
+    """An order of the batches in which each step's are neighbours in cost.
+
+    The steps are shuffled by `seed`. With None, they stay near the order of their batches.
+    """
+    order = stable_order((costs * (_LEVELS / costs.max())).astype(np.int32))
+    if seed is None:
+        steps = order[stable_order(order // (QUEUE_WINDOW * ranks))].reshape(-1, ranks)
+        steps = steps[stable_order(steps.min(axis=1))]
+    else:
+        steps = order.reshape(-1, ranks).take(permutation(len(costs) // ranks, seed), axis=0)
+    # Otherwise the last rank would always have the most, which adds up over an optimizer step.
+    steps[1::2] = steps[1::2, ::-1]
+    return steps.ravel()
