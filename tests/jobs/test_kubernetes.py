@@ -179,6 +179,13 @@ def test_a_pod_may_be_saved_in_several_ways(saved):
     assert plan(name="a", pod_template=saved).text == plan(name="a", pod_template=POD).text
 
 
+def test_an_empty_file_is_not_taken_for_no_template(cli, starter_server, tmp_path):
+    (tmp_path / "pod.yaml").touch()
+    options = ("--target", starter_server.target, "--pod-template", tmp_path / "pod.yaml")
+    ran = cli("job", MODEL, "--format", "trainjob", *options, "--", "train.py")
+    assert (ran.stdout, "is empty" in ran.stderr) == ("", True)
+
+
 def test_a_bare_spec_and_json_are_pods_too():
     spec = textwrap.dedent(POD.partition("spec:\n")[2])
     as_json = json.dumps(yaml.safe_load(spec), indent="\t")
@@ -263,7 +270,8 @@ def test_what_agrees_with_the_shape_is_kept(template):
         ("containers: [{env: [A=1]}]", "spec.containers[0].env[0] must be a mapping"),
         ("nodeSelector: {a: [b]}", "spec.nodeSelector['a'] must be text"),
         ("volumes: []\nvolumes: []", "line 2: 'volumes' is repeated"),
-        ("a:\n\tb: 1", "line 2 is not valid YAML"),
+        ("a:\n\tb: 1", "spaces, not tabs"),
+        ("a: 1\nb: c: d", "line 2 is not valid YAML"),
         ("a: {{ b }}", "unfilled"),
         ("a: &a [*a]", "no anchor"),
         ("<<: a", "only mappings"),

@@ -102,6 +102,9 @@ def print_plan_warnings(warnings: Iterable[str]) -> None:
 
 def _read_pod(path: Path) -> str:
     try:
-        return read_text(path, _MAX_POD_CHARACTERS)
+        text = read_text(path, _MAX_POD_CHARACTERS)
     except Unreadable as error:
         raise invalid_file(path, error.description) from None
+    if not text:
+        raise invalid_file(path, "is empty")
+    return text

@@ -41,7 +41,9 @@ def load(text: str) -> list[Any]:
         return [each for each in _Composer(text).documents() if each is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise invalid_template(f"line {line} is not valid YAML: {error.problem}") from None
+        has_tab = re.match(rf"(?:.*\n){{{line - 1}}}+ *\t", text)
+        advice = "; indent with spaces, not tabs" if has_tab else ""
+        raise invalid_template(f"line {line} is not valid YAML: {error.problem}{advice}") from None
     except yaml.reader.ReaderError as error:
         character = chr(error.character)
         raise invalid_template(f"YAML does not allow the character {character!a}") from None
