@@ -1,15 +1,21 @@
 """Batch planning against lightbinpack's native packer and LLaMA-Factory's queue."""
 
 import math
+import os
 import runpy
+import subprocess
 import sys
+import tarfile
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks import idle_ranks
 from benchmarks.peers import install_peer
 from benchmarks.report import Section, Target, peak_bytes
 from trainshape.batching import TextBatchingQueue, plan_batches
@@ -30,11 +36,23 @@ lists, and we return arrays.
 fails unless all three give the same batches. The queues get masks whose sum is already known, so
 that only batching is timed: summing real masks adds the same time to both.
 
+`balance` is timed with 8 ranks, beside our own plan without it. Lengths that all differ are 1 to
+5,000,000, shuffled, under a budget of 5,000,000 or 2³¹ − 1; their peer is our first release, run once.
+
 Memory is the peak that `tracemalloc` sees (numpy's arrays included) while `BEST_FIT` plans
 5,000,000 samples, from the caller's list to the finished plan.
 """
 
 Row = tuple[str, ...]
+
+_RELEASE = Path(__file__).parent.parent / "tests/releases/0001.tar.gz"
+_TIME_A_PLAN = """
+import sys, time, numpy
+from trainshape.batching import plan_batches
+lengths, start = numpy.load("lengths.npy"), time.process_time()
+batches = len(plan_batches(lengths, int(sys.argv[1])))
+print(time.process_time() - start, batches)
+"""
 
 
 def _lengths(distribution: str, count: int) -> list[int]:
@@ -85,6 +103,36 @@ def _best_fit() -> Iterator[Row | Target]:
     yield Target("`BEST_FIT`: most batches beyond `obfd`'s", max(extra_batches), at_most=0)
 
 
+def _balance() -> Iterator[Row | Target]:
+    for distribution in DISTRIBUTIONS:
+        plan = partial(
+            plan_batches, _lengths(distribution, 5_000_000), BUDGET, data_parallel_size=8
+        )
+        (ours, plain), plans = _race(3, partial(plan, balance=True), plan)
+        what = f"`balance`, 5,000,000 {distribution}"
+        yield _row(what, ours, plain, *map(len, plans))
+        yield Target(f"{what}: time ÷ that without", ours / plain, at_most=2)
+
+
+def _all_different() -> Iterator[Row | Target]:
+    lengths = np.random.default_rng(0).permutation(5_000_000) + 1
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(_RELEASE) as archive:
+        archive.extractall(folder, filter="tar")
+        np.save(Path(folder, "lengths.npy"), lengths)
+        for budget in 5_000_000, 2**31 - 1:
+            peer, peer_batches = subprocess.check_output(
+                [sys.executable, "-c", _TIME_A_PLAN, str(budget)],
+                cwd=folder,
+                env=os.environ | {"PYTHONPATH": "service"},
+            ).split()
+            plan = partial(plan_batches, lengths, budget)
+            (ours,), (batches,) = _race(2, plan)
+            what = f"`BEST_FIT`, 5,000,000 all different, budget {budget:,}"
+            yield _row(what, ours, float(peer), len(batches), int(peer_batches))
+            yield Target(f"{what}: speed ÷ the first release's", float(peer) / ours, at_least=3)
+            yield Target(f"{what}: peak MB", peak_bytes(plan) / 1e6, at_most=500)
+
+
 class _SummedMask(int):
     def sum(self, dtype: object = None) -> "_SummedMask":
         return self
@@ -132,12 +180,13 @@ def _queue() -> Iterator[Row | Target]:
             yield Target(f"`QUEUE`, {what}: speed ÷ the peer's", peer / planned, at_least=bound)
 
 
-def run() -> Section:
-    results = [*_best_fit(), *_queue()]
-    return Section(
+def run() -> list[Section]:
+    results = [*_best_fit(), *_balance(), *_all_different(), *_queue()]
+    speed = Section(
         "Batching",
         METHOD,
         ("samples", "ours, ms", "peer, ms", "our batches", "peer's batches"),
         [result for result in results if not isinstance(result, Target)],
         [result for result in results if isinstance(result, Target)],
     )
+    return [speed, idle_ranks.run()]

@@ -55,6 +55,35 @@ def best_fit_loads(lengths, budget):
     return loads
 
 
+def counted(request, lengths):
+    """What each of a batch's samples counts as."""
+    multiple = request.get("pad_to_multiple_of") or 1
+    rounded = [length + -length % multiple for length in lengths]
+    return [max(rounded)] * len(rounded) if request.get("padded") else rounded
+
+
+def fewest_batches(request, lengths):
+    sizes, budget = sorted(counted(request | {"padded": False}, lengths)), request["token_budget"]
+    if not request.get("padded"):
+        return len(best_fit_loads(sizes, budget))
+    batches = 0
+    while sizes:
+        del sizes[-(budget // sizes[-1] or 1) :]
+        batches += 1
+    return batches
+
+
+def idle_share(request, batches):
+    ranks, width = request.get("data_parallel_size") or 1, 6 * (request.get("hidden_size") or 4096)
+    steps = {}
+    for batch in batches:
+        sizes = counted(request, [request["sample_lengths"][sample] for sample in batch.samples])
+        costs = steps.setdefault(batch.optimizer_step, [0] * ranks)
+        costs[batch.rank] += sum(size * (width + size) for size in sizes)
+    waited = sum(max(costs) - sum(costs) / ranks for costs in steps.values())
+    return waited / sum(map(max, steps.values())) if steps else 0
+
+
 def check_promises(request, batches, efficiency):
     lengths, ranks = request["sample_lengths"], request.get("data_parallel_size") or 1
     held = sorted(sample for batch in batches for sample in batch.samples)
@@ -66,8 +95,10 @@ def check_promises(request, batches, efficiency):
         assert batch.samples, "no empty batch"
         assert (batch.step, batch.rank) == divmod(number, ranks)
         assert batch.tokens == sum(lengths[sample] for sample in batch.samples)
-        assert batch.tokens <= budget or len(batch.samples) == 1, "within the budget"
-        assert batch.oversize == (batch.tokens > request["token_budget"])
+        padded = sum(counted(request, [lengths[sample] for sample in batch.samples]))
+        assert padded <= budget or len(batch.samples) == 1, "within the budget"
+        assert batch.padded_tokens == padded
+        assert batch.oversize == (padded > request["token_budget"])
         filled += min(batch.tokens, budget)
         offered += budget
     assert efficiency == pytest.approx(filled / offered if offered else 0)

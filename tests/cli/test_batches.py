@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 
+from trainshape import batching
 from trainshape.display.output import print_json
 from trainshape.server.services.plans import plan_batches
 from trainshape.v1.batching_pb2 import PlanBatchesRequest
@@ -146,6 +147,47 @@ def test_json_is_what_the_rpc_answers(batches, capsys, strategy):
     assert printed == json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"pad_to_multiple_of": 8},
+        {"padded": True},
+        {"gradient_accumulation_steps": 4},
+        {"balance": True},
+        {"hidden_size": 2},
+        {"repack": True},
+        {"samples_per_step": 20},
+    ],
+    ids=str,
+)
+def test_each_option_means_the_same_to_command_rpc_and_library(batches, capsys, fields):
+    lengths = [1 + number * 37 % 110 for number in range(60)]
+    plain = {"token_budget": 200, "data_parallel_size": 3}
+
+    def printed(fields):
+        flags = (f"--{name.replace('_', '-')}={value}" for name, value in fields.items())
+        options = (each.removesuffix("=True") for each in flags)
+        return batches(json.dumps(lengths), *options, "--json").json()
+
+    answer = printed(plain | fields)
+    assert answer != printed(plain)
+    print_json(plan_batches(PlanBatchesRequest(sample_lengths=lengths, **plain, **fields), None))
+    assert answer == json.loads(capsys.readouterr().out)
+    plan = batching.plan_batches(lengths, **plain, **fields)
+    assert answer["idle_share"] == plan.idle_share
+    assert answer["batches"] == [batch._asdict() | vars(batch) for batch in plan]
+
+
+def test_the_summary_counts_padding_and_optimizer_steps(batches):
+    options = "--token-budget=8 --pad-to-multiple-of=4 --gradient-accumulation-steps=2"
+    assert batches("[5, 5, 6, 7]", *options.split()).stdout.splitlines()[1:5] == [
+        "tokens           23",
+        "padding          9",
+        "optimizer steps  2",
+        "steps            4",
+    ]
+
+
 def test_the_summary(batches):
     options = "--token-budget=100 --strategy=queue --data-parallel-size=2 --allow-oversize"
     assert batches("[60, 40, 120, 91, 80]", *options.split()).stdout.splitlines() == [
@@ -156,6 +198,7 @@ def test_the_summary(batches):
         "fill              92.8%",
         "tokens a rank     191 to 200",
         "spread in a step  16 tokens on average, 20 at most",
+        "idle, modelled    7.4%",
         "oversize          1, of up to 120 tokens",
         "",
         "share of budget  batches",

@@ -42,6 +42,49 @@ def test_only_a_validated_version_gives_a_budget(client):
             client.plan_batches(sample_lengths=[1], shape=version_name(name))
 
 
+@pytest.mark.parametrize(
+    ("scheme", "recipe", "multiple"),
+    [
+        ({"tensor_parallelism": 2}, {}, 1),
+        ({"context_parallelism": 2}, {}, 4),
+        ({"context_parallelism": 2}, {"context_parallel_style": "ULYSSES"}, 2),
+        (
+            {"context_parallelism": 2},
+            {"context_parallel_style": "ULYSSES", "framework": "megatron"},
+            4,
+        ),
+        ({"tensor_parallelism": 2, "sequence_parallelism": True}, {}, 2),
+        ({"tensor_parallelism": 2, "sequence_parallelism": True, "context_parallelism": 2}, {}, 8),
+    ],
+)
+def test_a_shape_pads_samples_as_its_parallelism_needs(start_server, scheme, recipe, multiple):
+    client = start_server().client()
+    fields = {"trainer_sharding_scheme": scheme, "recipe": recipe}
+    apply(client, shape("a", max_supported_context_length=8192, **fields))
+    request = {"sample_lengths": [4097, 4095], "shape": version_name("a"), "strategy": "QUEUE"}
+    first = client.plan_batches(**request).batches[0]
+    assert first.padded_tokens == (4096 + multiple if multiple > 1 else 8192)
+    assert len(client.plan_batches(**request, pad_to_multiple_of=1).batches) == 1
+
+
+def test_a_shape_gives_its_models_hidden_size_or_an_ancestors(client):
+    models = [
+        {"base_model": "base", "hidden_size": 64},
+        {"base_model": "m", "derived_from": "base"},
+    ]
+    client.apply_catalog(catalog={"models": models})
+    apply(client, shape("a", base_model="m"), shape("b", base_model="unknown"))
+    for name, stated, used in ("a", 0, 64), ("a", 128, 128), ("b", 0, 4096):
+        response = client.plan_batches(
+            sample_lengths=[900, 100],
+            shape=version_name(name),
+            data_parallel_size=2,
+            hidden_size=stated,
+        )
+        heavy, light = (length * (6 * used + length) for length in (900, 100))
+        assert response.idle_share == pytest.approx(1 - (heavy + light) / 2 / heavy)
+
+
 def test_a_strategy_that_the_server_does_not_know_is_refused(planner):
     with refused("INVALID_REQUEST", "BEST_FIT, QUEUE"):
         planner.plan_batches(sample_lengths=[1], token_budget=1, strategy=9)
@@ -52,7 +95,7 @@ def test_grpcurl(starter_server, grpcurl):
     method = "trainshape.v1.PlanningService/PlanBatches"
     response = grpcurl(starter_server.target, method, request=request).json()
     assert response["batches"] == [
-        {"samples": [0, 2], "tokens": 50},
-        {"samples": [1], "tokens": 40, "step": 1},
+        {"samples": [0, 2], "tokens": 50, "padded_tokens": 50},
+        {"samples": [1], "tokens": 40, "step": 1, "padded_tokens": 40, "optimizer_step": 1},
     ]
     assert response["efficiency"] == 0.9

@@ -47,15 +47,19 @@ class PlanningService:
 
     @rpc(Role.READER, Confinement.FILTERED)
     async def check_shape(self, request: pb.CheckShapeRequest, call: Call) -> pb.CheckShapeResponse:
-        view = await self._views.current()
-        reference = await view.reference_for(call.caller.account)
-        return write_check(check_shape(*read_check(request), reference))
+        snapshot, stated = read_check(request)
+        view, check = await self._views.current(), functools.partial(check_shape, snapshot, stated)
+        return write_check(
+            await view.with_reference(call.caller.account, snapshot.base_model, check)
+        )
 
     @rpc(Role.READER, "job.account")
     async def propose_shapes(self, request: pb.ProposeShapesRequest, call: Call) -> bytes:
         job, count = read_proposing(request)
         view = await self._views.current()
-        needs = needs_of(job, await view.reference_for(job.account), usual_node_sizes())
+        needs = await view.with_reference(
+            job.account, job.base_model, lambda known: needs_of(job, known, usual_node_sizes())
+        )
         return await self._pool.respond(plans.propose_shapes, needs, count, large=True)
 
     @rpc(Role.READER, Confinement.NOT_NEEDED, own_limits=True)
@@ -103,9 +107,10 @@ class PlanningService:
             )
             if snapshot:
                 view = await self._views.current()
-                reference = await view.reference_for(call.caller.account)
+                reference = view.lookup.reference.seen_by(call.caller.account)
                 shape = snapshot, reference.facts(snapshot.base_model).hidden_size
-        large = call.request_bytes > _INLINE_BYTES
+        searches = request.repack or request.samples_per_step > 0
+        large = searches or call.request_bytes > _INLINE_BYTES
         return await self._pool.respond(plans.plan_batches, request, shape, large=large)
 
 
