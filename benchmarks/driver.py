@@ -6,6 +6,7 @@ that was answered with a message succeeded, and any other failed. Like any gRPC 
 back the calls that are over the server's limit for a connection.
 """
 
+import math
 import select
 import socket
 import struct
@@ -20,6 +21,7 @@ _DATA, _HEADERS, _RESET, _SETTINGS, _PING, _GOAWAY, _WINDOW_UPDATE = 0, 1, 3, 4,
 _END_STREAM = _ACK = 1
 _END_HEADERS = 4
 _MAX_CONCURRENT_STREAMS = 3
+_CANCEL = 8
 _WINDOW = 2**30
 _MAX_WAIT_SECONDS = 60
 
@@ -29,8 +31,8 @@ class Tally:
     latencies: list[float] = field(default_factory=list)
     """Of the calls that succeeded, in seconds."""
     failure_latencies: list[float] = field(default_factory=list)
-    unsent: int = 0
-    """Calls that were still held back when the time was up."""
+    given_up: int = 0
+    """Calls that passed their timeout, or were still held back when the time was up."""
     response_bytes: int = 0
     seconds: float = 0
 
@@ -51,7 +53,10 @@ def _frame(kind: int, flags: int, stream: int, body: bytes = b"") -> bytes:
 class Driver:
     """One connection, which calls SelectShape."""
 
-    def __init__(self, target: str, headers: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, target: str, headers: dict[str, str] | None = None, timeout: float = math.inf
+    ) -> None:
+        self._timeout = timeout
         host, _, port = target.rpartition(":")
         self._socket = socket.create_connection((host, int(port)))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -101,6 +106,16 @@ class Driver:
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    def _give_up(self, now: float, tally: Tally) -> None:
+        oldest = now - self._timeout
+        while self._started and self._started[stream := next(iter(self._started))] < oldest:
+            del self._started[stream]
+            self._outgoing += _frame(_RESET, 0, stream, struct.pack(">I", _CANCEL))
+            tally.given_up += 1
+        while self._held_back and self._held_back[0] < oldest:
+            self._held_back.popleft()
+            tally.given_up += 1
 
     def _start_held_back(self, requests: Iterator[bytes]) -> bool:
         """Returns whether there are more requests."""
@@ -179,6 +194,7 @@ def _run(dues, requests: Iterator[bytes], seconds: float) -> list[Tally]:
             raise TimeoutError("some calls were never answered")
         sending = sending and now - began < seconds
         for driver, due in dues.items():
+            driver._give_up(now, tallies[driver])
             if sending:
                 count = due(now - began, made[driver])
                 made[driver] += count
@@ -192,6 +208,6 @@ def _run(dues, requests: Iterator[bytes], seconds: float) -> list[Tally]:
             driver._receive(tallies[driver])
     for driver, tally in tallies.items():
         tally.seconds = time.perf_counter() - began
-        tally.unsent = len(driver._held_back)
+        tally.given_up += len(driver._held_back)
         driver._held_back.clear()
     return list(tallies.values())

@@ -1,5 +1,6 @@
 """A server past its limit: floods, a quiet caller beside them, and huge plans."""
 
+import math
 import statistics
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,15 @@ from benchmarks.report import Section, Target
 from benchmarks.rig import DATABASES, Rig, counted, in_turns, load, median_ratio, percentile
 from tests.support.catalogs import apply, shape
 
-_SECONDS = 6
+_SECONDS = 5
 _QUIET_RATE = 20
-# Rounds, by the flood's connections. Sixteen can send more than a worker will hold.
-_ROUNDS = {1: 3, 4: 1, 16: 1}
+# A flood's name, its connections, its calls' timeout, and how many rounds it is measured for.
+_FLOODS = [
+    ("1 connection", 1, math.inf, 3),
+    ("4 connections", 4, math.inf, 1),
+    ("16 connections", 16, math.inf, 1),
+    ("1 connection, giving up after 1 s", 1, 1, 1),
+]
 
 
 class Flood(NamedTuple):
@@ -34,9 +40,9 @@ def run() -> Section:
         with Rig() as rig:
             server = rig.server(rig.database(kind), "--metrics-listen", "127.0.0.1:0", shapes=1000)
             _rate(server, 1)
-            for connections, rounds in _ROUNDS.items():
-                floods = [_flood(server, connections) for _ in range(rounds)]
-                row, its_targets = _report(kind, connections, floods)
+            for name, connections, timeout, rounds in _FLOODS:
+                floods = [_flood(server, connections, timeout) for _ in range(rounds)]
+                row, its_targets = _report(kind, name, floods)
                 rows.append(row)
                 targets += its_targets
             share = median_ratio(*in_turns(_beside_plans(server), partial(_rate, server), rounds=2))
@@ -45,16 +51,16 @@ def run() -> Section:
     return Section(
         "Overload",
         f"""
-A flood makes calls at four times the peak rate for {_SECONDS} s, with no deadline, whether or not
+A flood makes calls at four times the peak rate for {_SECONDS} s, whether or not
 earlier ones were answered. Like any gRPC client, it [holds back](operating.md#load) those that its
 connections have no room for, and most of the excess stays there. Goodput is successes a second
 until the last answer. A refused call got `RESOURCE_EXHAUSTED` and was counted; a dropped one got
 `CANCELLED` from gRPC's core. Meanwhile a quiet caller makes {_QUIET_RATE} calls a second. Rates are
-by the clock, with the driver on the same cores. One connection's are medians of
-{_ROUNDS[1]} rounds.
+by the clock, with the driver on the same cores. The first flood's are medians of three rounds.
+The last two go past what a worker can hold or read.
 """,
         (
-            *("database", "flood's connections", "peak", "goodput", "refused", "dropped"),
+            *("database", "flood", "peak", "goodput", "refused", "dropped"),
             *("quiet caller: answered", "its median wait", "its p99"),
         ),
         rows,
@@ -66,32 +72,35 @@ def _rate(server, seconds: float = 2) -> float:
     return load(server, workloads.repeated(1000), seconds).goodput
 
 
-def _flood(server, connections: int) -> Flood:
+def _flood(server, connections: int, timeout: float) -> Flood:
     peak = _rate(server)
     before = counted(server)
     with ExitStack() as stack:
-        rates = [_QUIET_RATE, *[4 * peak / connections] * connections]
-        drivers = {stack.enter_context(Driver(server.target)): rate for rate in rates}
-        tallies = open_loops(drivers, workloads.repeated(1000), _SECONDS)
-    if sum(each.calls + each.unsent for each in tallies) < 0.95 * 4 * peak * _SECONDS:
+        rates = {stack.enter_context(Driver(server.target)): _QUIET_RATE}
+        for _ in range(connections):
+            driver = stack.enter_context(Driver(server.target, timeout=timeout))
+            rates[driver] = 4 * peak / connections
+        tallies = open_loops(rates, workloads.repeated(1000), _SECONDS)
+    if sum(each.calls + each.given_up for each in tallies) < 0.95 * 4 * peak * _SECONDS:
         raise AssertionError("the driver could not keep up the flood's rate")
     refused = (counted(server) - before)["RESOURCE_EXHAUSTED"]
     failed = sum(len(each.failure_latencies) for each in tallies)
-    return Flood(peak, sum(each.goodput for each in tallies), refused, failed - refused, tallies[0])
+    dropped = max(failed - refused, 0)  # A refusal may come after its caller gave up.
+    return Flood(peak, sum(each.goodput for each in tallies), refused, dropped, tallies[0])
 
 
-def _report(kind: str, connections: int, floods: list[Flood]) -> tuple[list[str], list[Target]]:
+def _report(kind: str, name: str, floods: list[Flood]) -> tuple[list[str], list[Target]]:
     peaks, goodputs, refused, dropped, quiet = map(list, zip(*floods, strict=True))
     waits = [wait for tally in quiet for wait in tally.latencies]
     answered = len(waits) / sum(tally.calls for tally in quiet)
     row = [
         kind,
-        str(connections),
+        name,
         *(f"{statistics.median(each):,.0f}" for each in (peaks, goodputs, refused, dropped)),
         f"{answered:.0%}",
         *(f"{1000 * percentile(waits, share):,.0f} ms" for share in (0.5, 0.99)),
     ]
-    where = f"{kind}, {connections} flooding"
+    where = f"{kind}, {name}"
     return row, [
         Target(f"goodput over the peak, {where}", median_ratio(goodputs, peaks), at_least=0.8),
         Target(f"quiet caller's share answered, {where}", answered, at_least=1),

@@ -124,38 +124,39 @@ def test_abandoned_plans_leave_no_thread_descriptor_or_process_and_no_slow_stop(
     process = psutil.Process(server.process.pid)
     with Connection(server.target) as connection:
 
-        def abandon_a_plan(when_stuck_in):
+        def idle_planner():
             assert status(connection.start_plan(10_000)) == "OK"
             (planner,) = children(server)
-            if when_stuck_in == "request":
-                planner.suspend()
-                plan = connection.start_plan(HUGE, timeout=2)
-            else:
-                written = planner.io_counters().write_chars
-                plan = connection.start_plan(HUGE)
-                while planner.io_counters().write_chars == written:
-                    pass
-                # Its answer has begun, and is far larger than a pipe holds.
-                planner.suspend()
-                plan.cancel()
-            if status(plan) == "OK":
-                planner.resume()  # On a busy machine, it may get all of its answer out first.
-            else:
-                eventually(lambda: not planner.is_running())
+            return planner
 
-        def holds():
-            ours = [each for each in process.threads() if each.id not in at_start]
-            return len(ours), process.num_fds()
+        def abandon_halfway_through_the_request():
+            planner = idle_planner()
+            planner.suspend()
+            assert status(connection.start_plan(200_000, timeout=3)) == "DEADLINE_EXCEEDED"
+            eventually(lambda: not planner.is_running())
 
-        at_start = {each.id for each in process.threads()}
-        abandon_a_plan("request")
-        descriptors = holds()[1]
-        for stage in ("request", "answer") * 2:
-            abandon_a_plan(stage)
+        def abandon_halfway_through_the_answer():
+            planner = idle_planner()
+            before = planner.io_counters()
+            plan = connection.start_plan(HUGE)
+            size = HUGE // 1000 * (127 + 2 * 873)  # Lengths of up to 127 take one byte, others two.
+            eventually(lambda: planner.io_counters().read_chars > before.read_chars + size)
+            with suspended([process]):
+                # The answer is far larger than a pipe holds, so only its start gets out.
+                eventually(lambda: planner.io_counters().write_chars > before.write_chars, 120)
+                planner.suspend()
+            plan.cancel()
+            eventually(lambda: not planner.is_running())
+
+        abandon_halfway_through_the_request()
+        threads, descriptors = process.num_threads(), process.num_fds()
+        abandon_halfway_through_the_answer()
+        abandon_halfway_through_the_request()
         for _ in range(15):
             assert status(connection.start_plan(HUGE, timeout=0.15)) == "DEADLINE_EXCEEDED"
         eventually(lambda: not children(server))
-        eventually(lambda: holds()[1] <= descriptors)
-        assert holds()[0] < 10
+        eventually(lambda: process.num_fds() <= descriptors)
+        # Pools of threads, gRPC's too, may grow a little.
+        assert process.num_threads() < threads + 10
     server.process.terminate()
     assert server.process.wait(20) == 0
