@@ -19,6 +19,7 @@ from trainshape.manifest import dump, load, starter_catalog
 pytestmark = pytest.mark.slow
 
 CALLS = """
+import shlex
 import asyncio, json, sys
 from trainshape import client as api, launch, manifest, slots
 from trainshape.wire.resources import read_snapshot
@@ -36,6 +37,9 @@ with api.Client(target) as client:
     hosts, script = slots.resolve_slots("a:8"), launch.Script(["train.py"])
     plan = launch.plan_launch(version.name, read_snapshot(version.snapshot), hosts, script)
     served = client.plan_launch(job=job, slots={"hostfile": "a:8"}, command=["train.py"])
+    # A later server sets more variables. The rest of its line must be the same.
+    added = set(served.nodes[0].env) - set(plan.nodes[0].env)
+    kept = [each for each in shlex.split(served.nodes[0].shell) if each.split("=")[0] not in added]
     files = manifest.load(["examples/catalog.yaml"]).catalog
 
     async def coverage():
@@ -43,7 +47,7 @@ with api.Client(target) as client:
             return bool((await other.get_coverage()).cells)
 
     print(json.dumps([
-        version.name, reason, plan.nodes[0].shell == served.nodes[0].shell,
+        version.name, reason, kept == shlex.split(plan.nodes[0].shell),
         list(client.revoke_versions(names=[name]).revoked), client.get_version(name=name).state,
         len(client.apply_catalog(catalog=files, dry_run=True).changes),
         len(list(client.list_versions())), len(client.export_catalog().catalog.shapes),
