@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import loadtest
-from trainshape.catalog import selector
+from trainshape.catalog import views
 from trainshape.manifest import starter_catalog
 
 pytestmark = pytest.mark.slow
@@ -26,6 +26,6 @@ def test_hits_and_misses_are_all_right(server, loop, driver, request):
 
 
 def test_a_server_that_misses_what_it_covers_is_reported(server, loop, monkeypatch):
-    monkeypatch.setattr(selector, "rank", lambda _criteria, _versions: ([], []))
+    monkeypatch.setattr(views, "rank", lambda *_: ([], []))
     result = loop.run(loadtest.measure(server.target, "channel", 0.2, 2, 0))
     assert result.wrong == result.statuses["NOT_FOUND"] > 0

@@ -10,7 +10,7 @@ from unittest.mock import AsyncMock
 import pytest
 
 from tests.support.catalogs import MODEL, apply, selected, shape, version_name
-from trainshape.catalog import follow, views
+from trainshape.catalog import follow, row_cache
 from trainshape.client import NoTrainingConfiguration
 from trainshape.domain.changes import Head
 from trainshape.store import aio, quick
@@ -31,8 +31,10 @@ def test_lengths_that_round_up_alike_share_one_query(server, client):
     assert queries(server) == before + 1
 
 
-def test_a_full_cache_drops_the_filter_that_was_used_longest_ago(server, client, monkeypatch):
-    monkeypatch.setattr(views, "MAX_CACHED_ROWS", 4)
+def test_a_full_cache_drops_the_filter_that_was_used_longest_ago(start_server, monkeypatch):
+    monkeypatch.setattr(row_cache, "MAX_CACHED_ROWS", 4)
+    server = start_server()
+    client = server.client()
     apply(client, shape("a"))
     costs = []
     for nodes in (1, 2, 1, 3, 1, 2):

@@ -12,7 +12,7 @@ from trainshape.domain.catalogs import Catalog, CatalogShape, check_catalog
 from trainshape.domain.changes import Action, Change, Outcome, differences
 from trainshape.domain.errors import quote, refuse
 from trainshape.domain.lifecycle import Shape
-from trainshape.domain.models import Model, with_descendants
+from trainshape.domain.models import Model
 from trainshape.domain.snapshots import digest_of
 from trainshape.domain.versions import State, Version
 from trainshape.store.database import Session
@@ -25,6 +25,7 @@ def apply_catalog(
 ) -> Outcome:
     with transaction(session, options) as write:
         known = write.reader.reference()
+        write.reader.models.prefetch(_models_named_in(catalog))
         confinement.check_entries(options.account, catalog, known, write.reader)
         catalog, reference, violations = check_catalog(catalog, known)
         refuse(violations)
@@ -45,7 +46,7 @@ def apply_catalog(
         accounts = {names.account_of(name) for name in listed} if prune else set()
         left_out = sorted(set(write.writer.live_shapes_in(accounts)).difference(listed))
         corrected = {model.base_model: model for model in models}
-        heirs = with_descendants(set(corrected), reference.models.values())
+        heirs = write.reader.models.descendants(corrected)
         on_changed_facts = [
             *write.writer.shapes_where("base_model", heirs),
             *write.writer.shapes_where(
@@ -75,6 +76,13 @@ def apply_catalog(
             shapes.values(), accelerators, models, accelerator_changes + model_changes
         )
         return outcome._replace(warnings=warnings)
+
+
+def _models_named_in(catalog: Catalog) -> list[str]:
+    return [
+        *(name for each in catalog.models for name in (each.base_model, each.derived_from)),
+        *(each.snapshot.base_model for each in catalog.shapes),
+    ]
 
 
 def _upserts(

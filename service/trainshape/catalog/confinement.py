@@ -59,12 +59,9 @@ def _check_names_are_free(
     """A name that everyone relies on is taken too, even if it isn't registered."""
     wanted = {model.base_model for model in models}
     new = {name for name in wanted if known.models.get(name, Model()).account != account}
-    if not new:
-        return
-    shared = {model.derived_from for model in known.models.values() if not model.account}
-    shared |= reader.models_named_for(names.NOBODY)
     for name in sorted(new - {""}):
-        if name in known.models or name in known.packaged_models or name in shared:
+        is_known = name in known.models or name in known.packaged_models
+        if is_known or reader.models.has_shared_child(name) or reader.is_published(name):
             advice = "give the model a name of its own, and use derived_from for its parent"
             raise _denied(account, f"may not register {quote(name)}: the name is taken; {advice}")
 

@@ -13,7 +13,7 @@ from trainshape.selection.hints import Hint, hints
 from trainshape.selection.ranking import Answer, Verdict
 from trainshape.store.database import Session
 from trainshape.store.history import check_not_lost
-from trainshape.store.reader import Reader
+from trainshape.store.reader import SUGGESTED_NAMES, Reader
 
 
 def explain(session: Session, job: Job, revision: int | None, caller: Caller) -> Explanation:
@@ -42,8 +42,11 @@ def explain(session: Session, job: Job, revision: int | None, caller: Caller) ->
 
 
 def _similar_model(reader: Reader, reference: Reference, job: Job, caller: Caller) -> str:
-    models = reference.seen_by(job.account).models
-    if job.base_model in models:
+    seen = reference.seen_by(job.account)
+    if job.base_model in seen.models:
         return ""
     # Not every model that has a shape is registered.
-    return ModelNames({*models, *reader.models_named_for(caller.account)}).nearest(job.base_model)
+    named = reader.models_named_for(caller.account, SUGGESTED_NAMES)
+    owners = ("", job.account) if job.account else (None,)
+    registered = (each for owner in owners for each in reference.names_of(owner))
+    return ModelNames({*named, *registered}).nearest(job.base_model)

@@ -2,8 +2,12 @@
 
 import functools
 from bisect import bisect_left
+from collections.abc import Sequence
+from typing import cast
 
+from trainshape.catalog.held_models import HeldModels
 from trainshape.checks.review import faults_of
+from trainshape.data import packaged_models
 from trainshape.domain import names
 from trainshape.domain.catalogs import Reference
 from trainshape.domain.jobs import (
@@ -16,6 +20,7 @@ from trainshape.domain.jobs import (
 )
 from trainshape.domain.versions import Version
 from trainshape.selection.ranking import Faults
+from trainshape.store.deltas import Delta
 from trainshape.store.reader import Reader
 
 _MAX_PREPARED_JOBS = 2048
@@ -24,13 +29,35 @@ _ANY_RANKING = Ranking.FEWEST_ACCELERATORS
 
 
 class Lookup:
-    def __init__(self, reader: Reader) -> None:
-        self.reference = reader.reference()
-        self._limits = reader.context_lengths(), reader.lora_ranks()
+    def __init__(self, reference: Reference, lengths: list[int], lora_ranks: list[int]) -> None:
+        self.reference = reference
+        self._limits = lengths, lora_ranks
         self._faults: dict[str | tuple[str, str], Faults] = {}
         """By digest, and also by who sees them where the model or an ancestor has an owner."""
-        prepare = functools.partial(_prepare, self.reference, *self._limits)
+        prepare = functools.partial(_prepare, reference, *self._limits)
         self._prepare = functools.lru_cache(_MAX_PREPARED_JOBS)(prepare)
+
+    @classmethod
+    def reading(cls, reader: Reader) -> "Lookup":
+        """For the reader's thread. It reads models as it needs them."""
+        return cls(reader.reference(), reader.context_lengths(), reader.lora_ranks())
+
+    @classmethod
+    def held(cls, reader: Reader) -> "Lookup":
+        """For the event loop. It holds every model, and reads nothing later."""
+        models = HeldModels({each.base_model: each for each in reader.models.listed()})
+        reference = Reference(reader.accelerators(), models, packaged_models())
+        return cls(reference, reader.context_lengths(), reader.lora_ranks())
+
+    def after(self, delta: Delta) -> "Lookup":
+        """The next one of a `held` lookup."""
+        lengths, ranks = self._limits
+        limits = _including(lengths, delta.context_lengths), _including(ranks, delta.lora_ranks)
+        if not (delta.accelerators or delta.models):
+            return self if limits == self._limits else Lookup(self.reference, *limits)
+        models = cast(HeldModels, self.reference.models).updated(delta.models)
+        accelerators = delta.accelerators or self.reference.accelerators
+        return Lookup(Reference(accelerators, models, packaged_models()), *limits)
 
     def prepare(self, job: Job) -> tuple[Criteria, Criteria]:
         """A job's criteria, and their `shared_filter`."""
@@ -62,6 +89,10 @@ class Lookup:
         return self._faults[key]
 
 
+def _including(ascending: list[int], more: Sequence[int]) -> list[int]:
+    return sorted({*ascending, *more}) if more else ascending
+
+
 def _prepare(
     reference: Reference, lengths: list[int], ranks: list[int], job: Job
 ) -> tuple[Criteria, Criteria]:
@@ -87,9 +118,12 @@ def _shared_filter(criteria: Criteria, lengths: list[int], lora_ranks: list[int]
 
 
 def related_filter(criteria: Criteria) -> Criteria:
-    """Only what `related_versions` reads, so that a model's misses share its rows."""
+    """Only what `related_sample` reads, so that a model's misses share its rows."""
     job = criteria.job
     shared = Job(
-        job.base_model, allow_compatible=job.allow_compatible, training_shape=job.training_shape
+        job.base_model,
+        account=job.account,
+        allow_compatible=job.allow_compatible,
+        training_shape=job.training_shape,
     )
     return Criteria(shared, criteria.model, criteria.ancestors)

@@ -60,12 +60,14 @@ def list_accelerators(reader: Reader, page: PageRequest) -> Page[Accelerator]:
 
 def list_models(reader: Reader, page: PageRequest, caller: Caller) -> Page[Model]:
     pager = Pager(reader, page, "models")
-    models = reader.reference().seen_by(caller.account).models
-    rest = [model for name, model in models.items() if [name] > pager.after]
+    (after,), limit = pager.after or [""], pager.size + 1
+    rest = reader.models.listed(caller.account or None, after, limit)
     if caller.account:
         # A catalog may hold fine-tunes that nobody has given an owner. Don't advertise them.
-        named = reader.models_named_for(caller.account)
-        rest = [model for model in rest if model.account or model.base_model in named]
+        named = reader.models_named_for(caller.account, limit, after, shared_only=True)
+        reader.models.prefetch(named)
+        rest += [reader.models[name] for name in named]
+        rest.sort(key=lambda model: model.base_model)
     return pager.page(rest, lambda model: [model.base_model])
 
 
@@ -101,10 +103,8 @@ def export_catalog(reader: Reader, account: str = "") -> Catalog:
         if version := standing_version(list(versions)):
             shapes.append(CatalogShape(shape, version.public, version.snapshot, version.evidence))
     shapes.sort(key=lambda shape: shape.name)
-    reference = reader.reference()
-    accelerators = [] if account else list(reference.accelerators.stated.values())
-    models = [model for model in reference.models.values() if account in ("", model.account)]
-    return Catalog(accelerators, models, shapes)
+    accelerators = [] if account else list(reader.accelerators().stated.values())
+    return Catalog(accelerators, reader.models.listed(account or None), shapes)
 
 
 def _parse_order(order_by: str) -> tuple[bool, bool]:

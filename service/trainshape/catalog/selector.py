@@ -1,16 +1,18 @@
 """Selection as callers get it: filter in SQL, check again, rank, and account for every miss."""
 
+import asyncio
 from collections.abc import Sequence
 
 from trainshape.catalog.demand import DemandRecorder
 from trainshape.catalog.views import View, Views
+from trainshape.domain.demand import LaunchNeeds
 from trainshape.domain.errors import NoTrainingConfiguration, TrainshapeError
 from trainshape.domain.jobs import Criteria, Job
 from trainshape.selection import diagnosis
 from trainshape.selection.constraints import failures
 from trainshape.selection.diagnosis import no_capacity
 from trainshape.selection.ranking import Answer, Verdict
-from trainshape.store.candidates import describe_filter
+from trainshape.store.candidates import SAMPLED_OTHERS, SAMPLED_VISIBLE, describe_filter
 from trainshape.telemetry.logs import Logger
 from trainshape.telemetry.metrics import Metrics
 
@@ -25,11 +27,16 @@ class Selector:
         self._metrics = metrics
 
     async def select(
-        self, jobs: Sequence[Job], request_id: str, max_staleness: float = 0
+        self,
+        jobs: Sequence[Job],
+        request_id: str,
+        max_staleness: float = 0,
+        launch: LaunchNeeds | None = None,
     ) -> list[Answer]:
         """An answer for each job, all at one revision, or a miss or `NO_CAPACITY`.
 
         `max_staleness` is in seconds. A miss is never stale: a shape may have been added since.
+        `launch` is only recorded with the demand.
         """
         view = self._views.confirmed_within(max_staleness) if max_staleness else None
         ranked = await self._rank(view, jobs, request_id, stale=True) if view else []
@@ -38,13 +45,15 @@ class Selector:
             ranked = await self._rank(view, jobs, request_id, stale=False)
         refusal: TrainshapeError | None = None
         for criteria, answer in ranked:
-            self._demand.record(criteria.job.without_capacity())
+            self._demand.record(criteria.job, launch)
             if answer.choices:
                 continue
             if answer.waiting:
                 refusal = refusal or no_capacity(criteria.job, answer.waiting)
             else:
                 await self._report_miss(view, criteria, request_id)
+                if len(jobs) > 1:
+                    await asyncio.sleep(0)  # A batch of misses must not hold up other calls.
                 refusal = NoTrainingConfiguration(
                     NoTrainingConfiguration.REASON, NoTrainingConfiguration.MESSAGE
                 )
@@ -91,6 +100,9 @@ class Selector:
             **job.stated(),
         }
         constraints.pop("max_seq_len", None)
+        others = sum(each.audience not in ("", job.account) for each, _ in verdicts)
+        if others >= SAMPLED_OTHERS or len(verdicts) - others >= SAMPLED_VISIBLE:
+            constraints["sampled"] = True
         self._log.error(
             "shape_selection_failed",
             request_id=request_id,

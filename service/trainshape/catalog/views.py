@@ -1,91 +1,85 @@
-"""A replica's cache of rows, keyed by revision, and so never stale."""
+"""A replica's view of the catalog. It follows each write, and so is never stale."""
 
+import asyncio
 import functools
 import time
 from collections.abc import Callable
-from typing import TypeAlias
-
-from cachetools import LRUCache
+from typing import TypeVar
 
 from trainshape.catalog.lookup import Lookup, related_filter
+from trainshape.catalog.row_cache import Filter, RowCache
 from trainshape.catalog.sharing import SharedReads
 from trainshape.domain.catalogs import Reference
 from trainshape.domain.changes import Head
 from trainshape.domain.jobs import Criteria, Job
 from trainshape.domain.versions import Version
 from trainshape.selection.ranking import Choice, Verdict, rank
-from trainshape.store import candidates
+from trainshape.store import candidates, history
 from trainshape.store.aio import AsyncDatabase, Lane
-from trainshape.store.database import Query
+from trainshape.store.database import DatabaseUnavailable, Session
+from trainshape.store.deltas import read_delta
 from trainshape.store.reader import Reader
 from trainshape.telemetry.metrics import Metrics
 
-_Key: TypeAlias = tuple[Callable[[int, Criteria], Query], Criteria]
+_Result = TypeVar("_Result")
 
-MAX_CACHED_ROWS = 40_000
-"""About 80 MB."""
-_LOOKUP_TIMEOUT_SECONDS = 10
+_LOOKUP_TIMEOUT_SECONDS = 30
 
 
 class View:
     """The catalog at one revision. Rows are read when first asked for, and then kept."""
 
-    def __init__(self, head: Head, database: AsyncDatabase, metrics: Metrics) -> None:
+    def __init__(
+        self, head: Head, lookup: Lookup, rows: RowCache, database: AsyncDatabase, metrics: Metrics
+    ) -> None:
         self.head = head
         self.revision = head.revision
+        self.lookup = lookup
+        self.rows = rows
         self.confirmed_at = 0.0
         """On the monotonic clock: every write acknowledged before then is in this view."""
         self._database = database
         self._metrics = metrics
-        self._lookup: Lookup | None = None
-        self._reading_lookup = SharedReads[None, Lookup]()
-        self._cached = LRUCache[_Key, list[Version]](MAX_CACHED_ROWS, _cost_in_rows)
-        self._reading = SharedReads[_Key, list[Version]]()
-
-    async def lookup(self) -> Lookup:
-        if self._lookup is None:
-            self._lookup = await self._reading_lookup.get(None, self._read_lookup)
-        return self._lookup
+        self._reading = SharedReads[Filter, list[Version]]()
 
     async def ranked(self, job: Job) -> tuple[Criteria, list[Choice], list[Verdict]]:
         """The job as this revision reads it, its filter's rows in order, and any that don't fit."""
-        lookup = self._lookup or await self.lookup()
+        lookup = self.lookup
         criteria, shared = lookup.prepare(job)
         versions = await self._versions((candidates.fitting_versions, shared))
         return criteria, *rank(criteria, versions, functools.partial(lookup.faults, job.account))
 
-    async def reference_for(self, account: str) -> Reference:
-        """The accelerators, and the models that this account may see."""
-        return (await self.lookup()).reference.seen_by(account)
-
     async def related(self, criteria: Criteria) -> list[Version]:
-        return await self._versions((candidates.related_versions, related_filter(criteria)))
+        """A bounded sample of the versions that explain a miss. It has the pinned one."""
+        return await self._versions((candidates.related_sample, related_filter(criteria)))
 
-    async def _versions(self, key: _Key) -> list[Version]:
-        try:
-            versions = self._cached[key]
-        except KeyError:
+    async def with_reference(
+        self, account: str, model: str, work: Callable[[Reference], _Result]
+    ) -> _Result:
+        """Run work that is about one model, on the accelerators and models that `account` sees."""
+        reference = self.lookup.reference.seen_by(account)
+        if model in reference.models or model in reference.packaged_models:
+            return work(reference)
+
+        # It may look for a similar name, which is too slow for the event loop.
+        def in_thread(session: Session) -> _Result:
+            return work(Reader(session, self.revision).reference().seen_by(account))
+
+        return await self._database.run(Lane.QUERY, in_thread)
+
+    async def _versions(self, filter: Filter) -> list[Version]:
+        versions = self.rows.get(filter, self.revision)
+        if versions is None:
             self._metrics.cache_misses.inc()
-            return await self._reading.get(key, self._read_versions)
+            return await self._reading.get(filter, self._read_versions)
         self._metrics.cache_hits.inc()
         return versions
 
-    async def _read_lookup(self, _key: None) -> Lookup:
-        return await self._database.run(
-            Lane.LOOKUP,
-            lambda session: Lookup(Reader(session, self.revision)),
-            _LOOKUP_TIMEOUT_SECONDS,
-        )
-
-    async def _read_versions(self, key: _Key) -> list[Version]:
-        query, criteria = key
-        self._cached[key] = versions = await self._database.versions(query(self.revision, criteria))
+    async def _read_versions(self, filter: Filter) -> list[Version]:
+        query, criteria = filter
+        versions = await self._database.versions(query(self.revision, criteria))
+        self.rows.put(filter, self.revision, versions)
         return versions
-
-
-def _cost_in_rows(versions: list[Version]) -> int:
-    """One more for the key. A filter with more rows than the cache holds has it to itself."""
-    return min(len(versions) + 1, MAX_CACHED_ROWS)
 
 
 class Views:
@@ -95,26 +89,33 @@ class Views:
         self._database = database
         self._metrics = metrics
         self._history_changes = 0
+        self._advancing = SharedReads[tuple[Head, int], None]()
+        self._one_advance = asyncio.Lock()
         self.newest: View | None = None
 
     async def current(self) -> View:
         """A view with every write that was acknowledged before this call, on any replica."""
         asked_at = time.monotonic()
-        head = await self._database.head()
-        self._drop_old_history()
-        view = self.newest
-        if view is None or view.head != head:
-            view = self.newest = View(head, self._database, self._metrics)
-            self._metrics.revision.set(head.revision)
-        view.confirmed_at = max(view.confirmed_at, asked_at)
-        return view
+        while True:
+            head = await self._database.head()
+            if (view := self._reaching(head)) is None:
+                changes = self._history_changes
+                await self._advancing.get((head, changes), self._advance)
+                view = self._reaching(head)
+                if view is None or changes != self._history_changes:
+                    continue
+            view.confirmed_at = max(view.confirmed_at, asked_at)
+            return view
 
     def confirmed_within(self, seconds: float) -> View | None:
-        self._drop_old_history()
-        view = self.newest
+        view = self._standing()
         return view if view and time.monotonic() - view.confirmed_at <= seconds else None
 
-    def _drop_old_history(self) -> None:
+    def _reaching(self, head: Head) -> View | None:
+        view = self._standing()
+        return view if view and view.revision >= head.revision else None
+
+    def _standing(self) -> View | None:
         """After a failover or a restore that lost revisions, nothing cached may carry over.
 
         So if `newest` is left standing, the database's revision descends from it.
@@ -122,3 +123,46 @@ class Views:
         if self._history_changes != self._database.witness.changes:
             self._history_changes = self._database.witness.changes
             self.newest = None
+        return self.newest
+
+    async def _advance(self, key: tuple[Head, int]) -> None:
+        head, changes = key
+        async with self._one_advance:
+            if self._reaching(head) or changes != self._history_changes:
+                return
+            try:
+                lookup, rows = await self._follow(self.newest, head)
+            except _RevisionMissingError:
+                # Either this read of the revision finds the history changed, or the hosts disagree.
+                await self._database.head()
+                if changes == self._database.witness.changes:
+                    self._database.reset()
+                    cause = f"one connection has revision {head.revision}, and another doesn't"
+                    raise DatabaseUnavailable(cause) from None
+                return
+            if changes == self._database.witness.changes:
+                self.newest = View(head, lookup, rows, self._database, self._metrics)
+                self._metrics.revision.set(head.revision)
+
+    async def _follow(self, last: View | None, head: Head) -> tuple[Lookup, RowCache]:
+        if last is None:
+            return await self._read_at(head, Lookup.held), RowCache()
+        delta = await self._read_at(head, lambda reader: read_delta(reader, last.revision))
+        if delta.versions is None:
+            return last.lookup.after(delta), RowCache()
+        last.rows.note_writes(delta.versions, head.revision)
+        return last.lookup.after(delta), last.rows
+
+    async def _read_at(self, head: Head, read: Callable[[Reader], _Result]) -> _Result:
+        def work(session: Session) -> _Result:
+            found = read(Reader(session, head.revision))
+            # Checked last, so that a failover can't leave a gap which later revisions build on.
+            if not history.holds(session, head):
+                raise _RevisionMissingError
+            return found
+
+        return await self._database.run(Lane.LOOKUP, work, _LOOKUP_TIMEOUT_SECONDS)
+
+
+class _RevisionMissingError(Exception):
+    pass

@@ -1,5 +1,6 @@
 """The checks with a catalog's facts, and what a write or a selection does about their findings."""
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from trainshape.domain.jobs import check_stated_model
 from trainshape.domain.models import Model
 from trainshape.domain.snapshots import Snapshot, field_violations
 from trainshape.memory import MemoryEstimate, capacity_bytes, estimate, floor_bytes
+
+_MAX_REMEMBERED_FAULTS = 40_000
 
 
 class Report(NamedTuple):
@@ -38,7 +41,12 @@ def findings_of(
 
 def faults_of(snapshot: Snapshot, reference: Reference) -> tuple[Finding, ...]:
     """Only the findings which say that it can't run. Quick where there are none."""
-    model, accelerator = facts_for(snapshot, reference)
+    return _faults(snapshot, *facts_for(snapshot, reference))
+
+
+@functools.lru_cache(_MAX_REMEMBERED_FAULTS)
+def _faults(snapshot: Snapshot, model: Model, accelerator: Accelerator) -> tuple[Finding, ...]:
+    """Remembered, so that registering one model doesn't have every shape checked again."""
     # Without a recipe the floor is only a warning, which `has_error` doesn't see.
     too_large = not snapshot.has_recipe and 0 < capacity_bytes(accelerator) < floor_bytes(
         snapshot, model

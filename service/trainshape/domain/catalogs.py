@@ -2,8 +2,9 @@
 
 import copy
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias, cast
 
 from cachetools import LRUCache
 
@@ -34,29 +35,33 @@ class Catalog(NamedTuple):
     shapes: Sequence[CatalogShape] = ()
 
 
+NamesOf: TypeAlias = Callable[[str | None], Iterable[str]]
+"""The names to suggest among an owner's models. An empty owner is none, and None is any."""
+
+
 class _Suggestions:
     """What a misspelt model may be. Accounts share the index of the names that all may see."""
 
-    def __init__(self, models: Mapping[str, Model], packaged: Mapping[str, Model]) -> None:
-        self._models = models
-        self._packaged = packaged
+    def __init__(self, names_of: NamesOf, packaged: Mapping[str, Model]) -> None:
+        self._index = functools.cache(
+            lambda owner: ModelNames({*names_of(owner), *(() if owner else packaged)})
+        )
 
     def nearest(self, name: str, account: str) -> str:
         if not account:
-            return self._all.nearest(name)
-        own = self._by_owner.get(account)
-        return (own and own.nearest(name)) or self._by_owner[""].nearest(name)
+            return self._index(None).nearest(name)
+        return self._index(account).nearest(name) or self._index("").nearest(name)
 
-    @functools.cached_property
-    def _all(self) -> ModelNames:
-        return ModelNames({*self._models, *self._packaged})
 
-    @functools.cached_property
-    def _by_owner(self) -> dict[str, ModelNames]:
-        owned = {"": set(self._packaged)}
-        for model in self._models.values():
-            owned.setdefault(model.account, set()).add(model.base_model)
-        return {owner: ModelNames(found) for owner, found in owned.items()}
+def _names_among(models: Mapping[str, Model]) -> NamesOf:
+    @functools.cache
+    def by_owner() -> dict[str | None, list[str]]:
+        owned: dict[str | None, list[str]] = {None: list(models)}
+        for model in models.values():
+            owned.setdefault(model.account, []).append(model.base_model)
+        return owned
+
+    return lambda owner: by_owner().get(owner, ())
 
 
 class Reference:
@@ -67,6 +72,7 @@ class Reference:
         accelerators: AcceleratorDirectory,
         models: Mapping[str, Model],
         packaged_models: Mapping[str, Model] | None = None,
+        names_of: NamesOf | None = None,
     ) -> None:
         self.accelerators = accelerators
         self.models = models
@@ -74,9 +80,21 @@ class Reference:
         # Finding likely types for an error is slow, and a file may repeat a bad spelling.
         self._refusals = LRUCache[str, InvalidArgument](_MAX_REMEMBERED_REFUSALS)
         self._facts: dict[str, Model] = {}
-        self._suggestions = _Suggestions(models, self.packaged_models)
+        self.names_of = names_of or _names_among(models)
+        self._suggestions = _Suggestions(self.names_of, self.packaged_models)
         self._account = ""
         self._views = LRUCache[str, Reference](_MAX_REMEMBERED_ACCOUNTS)
+
+    def updated(self, accelerators: Sequence[Accelerator], models: Sequence[Model]) -> "Reference":
+        """Once these are added, or have replaced those of their names. Nothing is copied."""
+        listed = {model.base_model: model for model in models}
+        listed_names = _names_among(listed)
+        return Reference(
+            self.accelerators.updated(accelerators),
+            ChainMap(listed, cast(dict[str, Model], self.models)),
+            self.packaged_models,
+            lambda owner: {*self.names_of(owner)}.difference(listed).union(listed_names(owner)),
+        )
 
     def seen_by(self, account: str) -> "Reference":
         """As if the models of other accounts were unregistered. An empty account sees all."""
@@ -157,11 +175,7 @@ def check_catalog(catalog: Catalog, known: Reference) -> CheckedCatalog:
         for each in catalog.accelerators
     ]
     accelerators = list(map(known.accelerators.completed, accelerators))
-    reference = Reference(
-        known.accelerators.updated(accelerators),
-        {**known.models, **{model.base_model: model for model in catalog.models}},
-        known.packaged_models,
-    )
+    reference = known.updated(accelerators, catalog.models)
     violations = [
         *_duplicates(
             "accelerators",
@@ -235,7 +249,7 @@ def _accelerator_violations(
 
 
 def _model_violations(listed: Sequence[Model], models: Mapping[str, Model]) -> Iterator[Violation]:
-    cyclic = _on_a_cycle(models)
+    cyclic = _on_a_cycle([model.base_model for model in listed], models)
     for index, model in enumerate(listed):
         path = f"catalog.models[{index}]"
         if not model.base_model.strip():
@@ -253,10 +267,10 @@ def _model_violations(listed: Sequence[Model], models: Mapping[str, Model]) -> I
             yield Violation(f"{path}.derived_from", text, Reason.INVALID_MODEL)
 
 
-def _on_a_cycle(models: Mapping[str, Model]) -> set[str]:
+def _on_a_cycle(starts: Iterable[str], models: Mapping[str, Model]) -> set[str]:
     cyclic: set[str] = set()
     visited = {""}
-    for name in models:
+    for name in starts:
         walk = []
         while name in models and name not in visited:
             visited.add(name)

@@ -33,6 +33,11 @@ class Version(Record, frozen=True):
     """What a catalog file last gave it. Where `evidence` differs, it was recorded by hand since."""
 
     @property
+    def audience(self) -> str:
+        """The one account that may select it, or empty for all."""
+        return "" if self.public else self.account
+
+    @property
     def evidence_kind(self) -> str:
         return (self.evidence and self.evidence.kind) or ""
 

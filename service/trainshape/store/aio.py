@@ -112,6 +112,9 @@ class AsyncDatabase:
                 self._observer.work_failed(lane, failure)
             return result.result()
 
+    def reset(self) -> None:
+        self._database.reset()
+
     async def close(self) -> None:
         if self._reading:
             await self._reading

@@ -9,6 +9,8 @@ from trainshape.domain import names
 from trainshape.domain.jobs import Criteria
 from trainshape.store.database import Query
 
+SAMPLED_VISIBLE, SAMPLED_OTHERS = 200, 20
+
 _MAX_INT64 = 2**63 - 1
 _TP_DIVIDES = "coalesce({} % nullif(tensor_parallelism, 0), 0) = 0"
 
@@ -18,7 +20,7 @@ Condition: TypeAlias = tuple[str, Sequence[str | int]]
 
 def fitting_versions(revision: int, criteria: Criteria) -> Query:
     """The versions that meet every constraint, in no order."""
-    return _query(revision, _join("AND", list(conditions(criteria))))
+    return _query(revision, _join("AND", [*conditions(criteria), _audience(criteria)]))
 
 
 def related_versions(revision: int, criteria: Criteria) -> Query:
@@ -29,6 +31,33 @@ def related_versions(revision: int, criteria: Criteria) -> Query:
         shape = names.shape_of(pin)
         related.append(("(name > {} AND name < {})", (f"{shape}/", f"{shape}0")))
     return _query(revision, _join("OR", related))
+
+
+def related_sample(revision: int, criteria: Criteria) -> Query:
+    """Some of `related_versions`, at a cost that other accounts' versions can't raise.
+
+    The job's own and the public ones come with the selectable first. Of other accounts' private
+    ones a few are enough to show that a caller left its account out.
+    """
+    job = criteria.job
+    lineage = _listed("base_model IN", (job.base_model, *criteria.ancestors))
+    visible = _join("AND", [_model_condition(criteria, lineage), _audience(criteria)])
+    others = _join("AND", [lineage, ("audience > '' AND audience <> {}", (job.account,))])
+    parts = [
+        (visible, f"ORDER BY latest_validated DESC, name LIMIT {SAMPLED_VISIBLE}"),
+        (others, f"LIMIT {SAMPLED_OTHERS}"),
+    ]
+    if pin := job.training_shape:
+        shape = names.shape_of(pin)
+        of_shape = "(name > {} AND name < {})", (f"{shape}/", f"{shape}0")
+        newest = f"ORDER BY latest_validated DESC, number DESC LIMIT {SAMPLED_OTHERS}"
+        parts.append((of_shape, newest))
+        parts.append((("name = {}", (pin,)), ""))
+    queries = [(_query(revision, condition), rest) for condition, rest in parts]
+    return Query(
+        " UNION ".join(f"SELECT * FROM ({each.sql} {rest}) AS part" for each, rest in queries),
+        [value for each, _ in queries for value in each.values],
+    )
 
 
 def describe_filter(criteria: Criteria) -> str:
@@ -83,6 +112,11 @@ def conditions(criteria: Criteria) -> Iterator[Condition]:
         yield "latest_validated", ()
 
 
+def _audience(criteria: Criteria) -> Condition:
+    """What an index needs in order to pass over other accounts' versions."""
+    return "audience IN ('', {})", (criteria.job.account,)
+
+
 def _own_or_derived(criteria: Criteria) -> Condition:
     job, _, ancestors, fine_tune = criteria
     lineage = _listed("base_model IN", (job.base_model, *ancestors))
@@ -118,5 +152,6 @@ def _join(operator: str, parts: Sequence[Condition]) -> Condition:
 
 def _query(revision: int, condition: Condition) -> Query:
     sql, values = condition
-    where = f"{sql.replace('{}', '?')} AND since_revision <= ? AND until_revision > ?"
+    # The `+` keeps this bound, which nearly every row meets, from choosing the index.
+    where = f"{sql.replace('{}', '?')} AND +since_revision <= ? AND until_revision > ?"
     return Query(f"SELECT record FROM versions WHERE {where}", [*values, revision, revision])

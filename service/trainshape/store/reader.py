@@ -11,15 +11,17 @@ from trainshape.domain.accelerators import Accelerator, AcceleratorDirectory
 from trainshape.domain.catalogs import Reference
 from trainshape.domain.changes import Event, Head
 from trainshape.domain.filters import Filter
-from trainshape.domain.models import Model
 from trainshape.domain.snapshots import TrainerMode
 from trainshape.domain.versions import Version
 from trainshape.store import tables
 from trainshape.store.database import Query, Session, chunks
 from trainshape.store.filters import filter_condition
+from trainshape.store.models import StoredModels
 from trainshape.store.tables import events, versions
 
 HEAD_QUERY = Query("SELECT revision, time FROM head")
+SUGGESTED_NAMES = 1000
+"""A misspelt model is compared with this many names of each owner."""
 
 
 class Listing(NamedTuple):
@@ -56,13 +58,18 @@ class Reader:
     def __init__(self, session: Session, revision: int | None = None) -> None:
         self.session = session
         self.revision = read_head(session).revision if revision is None else revision
+        self.models = StoredModels(session, self.revision)
 
     def accelerators(self) -> AcceleratorDirectory:
         return with_packaged(map(Accelerator.from_json, self._all(tables.accelerators)))
 
     def reference(self) -> Reference:
-        models = {each.base_model: each for each in map(Model.from_json, self._all(tables.models))}
-        return Reference(self.accelerators(), models, packaged_models())
+        """It reads models as they are looked up, so it must stay in this thread."""
+
+        def names_of(owner: str | None) -> list[str]:
+            return [each.base_model for each in self.models.listed(owner, limit=SUGGESTED_NAMES)]
+
+        return Reference(self.accelerators(), self.models, packaged_models(), names_of)
 
     def context_lengths(self) -> list[int]:
         """Every context length of this revision, and perhaps of others, ascending."""
@@ -105,11 +112,28 @@ class Reader:
     def has_shapes(self) -> bool:
         return any(self.versions(Listing(), limit=1))
 
-    def models_named_for(self, account: str) -> set[str]:
-        """The models of the versions that this account may see. An empty one sees all."""
-        where = _listing_conditions(Listing(visible_to=account))
-        query = self._query(versions.c.base_model, where=where).distinct()
-        return set(self.session.execute(query).scalars())
+    def models_named_for(
+        self, account: str, limit: int, after: str = "", *, shared_only: bool = False
+    ) -> list[str]:
+        """In order, the models of the versions that this account may see. An empty one sees all.
+
+        `shared_only` keeps those that are registered and have no owner.
+        """
+        name, models = versions.c.base_model, tables.models
+        where = [*_listing_conditions(Listing(visible_to=account)), name > after]
+        if account:
+            where.append(versions.c.audience.in_(["", account]))
+        if shared_only:
+            is_shared = (models.c.base_model == name) & (models.c.account == "")
+            where.append(sa.exists().where(is_shared, self._in_revision(models)))
+        query = self._query(name, where=where).distinct().order_by(name).limit(limit)
+        return list(self.session.execute(query).scalars())
+
+    def is_published(self, model: str) -> bool:
+        """Whether it has a version that every account may see."""
+        where = [versions.c.base_model == model, versions.c.audience == ""]
+        query = self._query(versions.c.name, where=[*where, versions.c.validate_revision > 0])
+        return self.session.execute(query.limit(1)).first() is not None
 
     def models_where(self, column: str, values: Iterable[str]) -> set[tuple[str, str]]:
         """The model and its type, for the versions that have one of these values in a column."""
@@ -150,7 +174,9 @@ class Reader:
         return int(self.session.execute(last).scalar_one()) + 1
 
     def _in_revision(self, table: sa.Table) -> sa.ColumnElement[bool]:
-        return (table.c.since_revision <= self.revision) & (table.c.until_revision > self.revision)
+        # Adding 0 keeps this bound, which nearly every row meets, from choosing the index.
+        since = table.c.since_revision + 0
+        return (since <= self.revision) & (table.c.until_revision > self.revision)
 
     def _all(self, table: sa.Table) -> Sequence[str]:
         query = (

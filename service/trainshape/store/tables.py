@@ -75,7 +75,11 @@ models = sa.Table(
     metadata,
     *_copies(TEXT, "base_model"),
     *_record_with_history(),
+    *_copies(TEXT, "derived_from", "account", default=""),
     sa.PrimaryKeyConstraint("base_model", "until_revision"),
+    sa.Index("models_by_parent", "derived_from", "account"),
+    sa.Index("models_by_owner", "account", "base_model"),
+    sa.Index("models_by_revision", "since_revision"),
 )
 
 versions = sa.Table(
@@ -99,9 +103,11 @@ versions = sa.Table(
     *_record_with_history(),
     *_copies(TEXT, "folded_framework", default=""),
     *_copies(sa.Integer, "snapshot.recipe.max_lora_rank", default="0"),
+    *_copies(TEXT, "audience", default=""),
     sa.PrimaryKeyConstraint("name", "until_revision"),
-    sa.Index("versions_by_model", "base_model", "trainer_mode"),
-    sa.Index("versions_by_family", "model_type", "parameter_count"),
+    sa.Index("versions_by_model", "base_model", "audience", "trainer_mode"),
+    sa.Index("versions_by_family", "model_type", "audience", "parameter_count"),
+    sa.Index("versions_by_revision", "since_revision"),
     sa.Index("versions_by_context", "max_supported_context_length"),
     sa.Index("versions_by_age", "create_time", "name"),
     _partial("versions_by_lora_rank", "max_lora_rank", where="max_lora_rank > 0"),
@@ -131,17 +137,32 @@ lost_revisions = sa.Table(
 demand = sa.Table(
     "demand",
     metadata,
-    *_columns(_ROW_ID, "id"),  # a hash of `job`
-    *_columns(TEXT, "job", "base_model"),
+    *_columns(_ROW_ID, "id"),  # a hash of the job
+    *_columns(TEXT, "job"),  # without its length, and with what a launch needs
+    *_columns(TEXT, "base_model"),
     # With these, a dry run finds the jobs that a change can touch without reading the others.
     *_columns(TEXT, "stated_parent", "stated_model_type"),
     *_columns(sa.Boolean, "allow_compatible"),
     *_columns(sa.BigInteger, "calls", "last_time"),
+    *_copies(TEXT, "account", default=""),
+    # They differ where jobs have been merged.
+    *_copies(sa.Integer, "min_seq_len", "max_seq_len", default="0"),
     sa.PrimaryKeyConstraint("id"),
-    sa.Index("demand_by_model", "base_model", "allow_compatible"),
-    _partial("demand_by_parent", "stated_parent", where="stated_parent <> ''"),
-    _partial("demand_by_type", "stated_model_type", where="stated_model_type <> ''"),
+    sa.Index("demand_by_model", "base_model", "account"),
+    sa.Index("demand_by_account", "account"),
+    _partial("demand_by_parent", "stated_parent", "account", where="stated_parent <> ''"),
+    _partial("demand_by_type", "stated_model_type", "account", where="stated_model_type <> ''"),
+    _partial("compatible_demand", "base_model", "stated_parent", where="allow_compatible"),
     sa.Index("demand_by_calls", "calls", "last_time", "id"),
+)
+
+# Calls that `demand` had no room for.
+demand_gaps = sa.Table(
+    "demand_gaps",
+    metadata,
+    *_columns(TEXT, "account"),
+    *_columns(sa.BigInteger, "calls", "last_time"),
+    sa.PrimaryKeyConstraint("account"),
 )
 
 runs = sa.Table(

@@ -49,9 +49,8 @@ class PlanningService:
     async def check_shape(self, request: pb.CheckShapeRequest, call: Call) -> pb.CheckShapeResponse:
         snapshot, stated = read_check(request)
         view, check = await self._views.current(), functools.partial(check_shape, snapshot, stated)
-        return write_check(
-            await view.with_reference(call.caller.account, snapshot.base_model, check)
-        )
+        report = await view.with_reference(call.caller.account, snapshot.base_model, check)
+        return write_check(report)
 
     @rpc(Role.READER, "job.account")
     async def propose_shapes(self, request: pb.ProposeShapesRequest, call: Call) -> bytes:
