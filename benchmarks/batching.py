@@ -37,7 +37,8 @@ fails unless all three give the same batches. The queues get masks whose sum is 
 that only batching is timed: summing real masks adds the same time to both.
 
 `balance` is timed with 8 ranks, beside our own plan without it. Lengths that all differ are 1 to
-5,000,000, shuffled, under a budget of 5,000,000 or 2³¹ − 1; their peer is our first release, run once.
+5,000,000, shuffled, under a budget of 5,000,000 or the largest int32. Their peer is our first
+release, which is run once.
 
 Memory is the peak that `tracemalloc` sees (numpy's arrays included) while `BEST_FIT` plans
 5,000,000 samples, from the caller's list to the finished plan.

@@ -24,8 +24,8 @@ tokens and 8 ranks. Idle time is [modelled](batching.md#keeping-every-rank-busy)
 of 4,096, not measured on accelerators, by one function for every planner. Times are CPU time.
 
 TRL 1.20.0's `pack_dataset` packs by best fit, 1,000 samples at a time; its batches are shuffled and
-dealt out, and an incomplete last step is not scored. Its time includes copying the tokens, which the
-others never touch. verl 0.9.1 gives each rank equally many samples with
+dealt out, and an incomplete last step is not scored. Its time includes copying the tokens, which
+the others never touch. verl 0.9.1 gives each rank equally many samples with
 `get_seqlen_balanced_partitions`, then cuts them with `rearrange_micro_batches`, here for one rank
 after another until all have equally many batches. 512 samples are about four batches a rank.
 

@@ -229,7 +229,7 @@ def test_a_plan_is_the_same_on_every_machine(options, digest):
 
 
 @pytest.mark.parametrize(
-    "options", [{"repack": True}, {"padded": True}, {"samples_per_step": 2**31 - 1}]
+    "options", [{"repack": True}, {"padded": True}, {"samples_per_step": 10**6}]
 )
 @pytest.mark.parametrize("lengths", [[], [2**31 - 1, 2**30, 2**30 - 1, 5]])
 def test_extreme_values_overflow_nothing(options, lengths):
@@ -246,6 +246,7 @@ def test_extreme_values_overflow_nothing(options, lengths):
         ({"pad_to_multiple_of": -1}, "INVALID_BUDGET", "pad_to_multiple_of is -1"),
         ({"gradient_accumulation_steps": 1.5}, "INVALID_BUDGET", "must be an integer"),
         ({"hidden_size": 10**400}, "LIMIT_EXCEEDED", "hidden_size"),
+        ({"samples_per_step": 10**6 + 1}, "LIMIT_EXCEEDED", "limit of 1,000,000"),
         ({"samples_per_step": -1}, "INVALID_BUDGET", "samples_per_step is -1"),
         ({"samples_per_step": 4, "repack": True}, "INVALID_BUDGET", "repack can't"),
         ({"samples_per_step": 4, "warmup_steps": 1}, "INVALID_BUDGET", "warmup_steps can't"),

@@ -85,3 +85,9 @@ def test_packed_logits_equal_unpacked_ones_thanks_to_position_ids(ranks):
 def test_being_sharded_a_second_time_fails_loudly(reports):
     for report in reports:
         assert ["would shard them again" in each for each in report["sharded_again"]] == [True] * 3
+
+
+def test_epochs_advance_in_a_plain_loader_and_accelerate_can_skip_into_one(reports):
+    first, second = reports[0]["plain"]["epochs"]
+    assert first != second
+    assert reports[0]["plain"]["rest_of_second"] == second[2:]

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
+from accelerate.data_loader import prepare_data_loader, skip_first_batches
 from datasets import Dataset
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
@@ -122,11 +123,23 @@ def sharded_again(accelerator):
     return errors
 
 
+def plain_loaders():
+    """Epochs through a loader that nobody prepared, and through one that accelerate skips in."""
+    lengths = [1 + n % 7 for n in range(40)]
+    sampler = TokenBudgetSampler(lengths, 20)
+    loader = DataLoader(range(40), batch_sampler=sampler, collate_fn=list, num_workers=1)
+    epochs = [list(loader), list(loader)]
+    skipping = skip_first_batches(prepare_data_loader(loader, num_processes=1, process_index=0), 2)
+    skipping.set_epoch(1)
+    return {"epochs": epochs, "rest_of_second": list(skipping)}
+
+
 def main(folder):
     report = {}
     for base in Trainer, SFTTrainer:
         trainer, report[base.__name__] = train(base, folder / base.__name__)
     report["sharded_again"] = sharded_again(trainer.accelerator)
+    report["plain"] = plain_loaders()
     (folder / f"{trainer.args.process_index}.json").write_text(json.dumps(report), encoding="utf-8")
     trainer.accelerator.wait_for_everyone()
     torch.distributed.destroy_process_group()

@@ -3,7 +3,9 @@ import pytest
 from tests.batching import reference
 from tests.support.catalogs import apply, refused, shape, version_name
 from trainshape.batching import plan_batches
+from trainshape.domain.callers import Caller, Role
 from trainshape.domain.errors import NotFound
+from trainshape.server.access.tokens import new_token
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +85,22 @@ def test_a_shape_gives_its_models_hidden_size_or_an_ancestors(client):
         )
         heavy, light = (length * (6 * used + length) for length in (900, 100))
         assert response.idle_share == pytest.approx(1 - (heavy + light) / 2 / heavy)
+
+
+def test_the_hidden_size_of_another_accounts_model_is_not_given_away(start_server, tmp_path):
+    callers = Caller("editor", Role.EDITOR), Caller("acme", Role.READER, "acme")
+    tokens, entries = zip(*map(new_token, callers), strict=True)
+    (tmp_path / "tokens.yaml").write_text("".join(entries))
+    server = start_server(tokens=tmp_path / "tokens.yaml")
+    editor, acme = (server.client(token=token) for token in tokens)
+    apply(editor, shape("acme/a", base_model="m"))
+    secret = {"base_model": "m", "hidden_size": 64, "account": "rival"}
+    editor.apply_catalog(catalog={"models": [secret]})
+    request = {"sample_lengths": [900, 100], "data_parallel_size": 2}
+    for client, hidden_size in (editor, 64), (acme, 4096):
+        expected = client.plan_batches(**request, token_budget=1000, hidden_size=hidden_size)
+        response = client.plan_batches(**request, shape=version_name("acme/a"))
+        assert response.idle_share == expected.idle_share
 
 
 def test_a_strategy_that_the_server_does_not_know_is_refused(planner):

@@ -19,7 +19,7 @@ _LEVELS = 2**31 - 1
 
 def sample_costs(lengths: Lengths, hidden_size: int) -> Floats:
     """A layer's matrices take 24·h² operations for a token, and its attention 4·h·L."""
-    costs = lengths + 6.0 * hidden_size
+    costs: Floats = np.add(lengths, 6 * hidden_size, dtype=np.float64)
     costs *= lengths
     return costs
 

@@ -10,6 +10,7 @@ from trainshape.domain.snapshots import Snapshot
 from trainshape.v1.enums import Strategy as Strategy
 
 MAX_RANKS = 131_072
+MAX_SAMPLES_PER_STEP = 1_000_000  # a step is spread in Python's lists, at 200 bytes a sample
 DEFAULT_BUFFER_SIZE = 500
 DEFAULT_INITIAL_TOKENS = 200
 DEFAULT_HIDDEN_SIZE = 4096
@@ -69,13 +70,15 @@ class Options:
         self.buffer_size = checked_count("buffer_size", buffer_size) or DEFAULT_BUFFER_SIZE
         self.seed = checked_count("seed", seed)
         self.allow_oversize = allow_oversize
-        self.multiple = _int32("pad_to_multiple_of", pad_to_multiple_of)
+        self.multiple = _limited("pad_to_multiple_of", pad_to_multiple_of)
         self.padded = padded
-        self.accumulation = _int32("gradient_accumulation_steps", gradient_accumulation_steps) or 1
+        self.accumulation = (
+            _limited("gradient_accumulation_steps", gradient_accumulation_steps) or 1
+        )
         self.balance = balance
-        self.hidden_size = _int32("hidden_size", hidden_size)
+        self.hidden_size = _limited("hidden_size", hidden_size)
         self.repack = repack
-        self.samples_per_step = _int32("samples_per_step", samples_per_step)
+        self.samples_per_step = _limited("samples_per_step", samples_per_step, MAX_SAMPLES_PER_STEP)
         if self.samples_per_step and (self.warmup_steps or repack):
             raise invalid_budget(
                 f"{'repack' if repack else 'warmup_steps'} can't be used with samples_per_step, "
@@ -143,7 +146,7 @@ def checked_count(name: str, value: object, minimum: int = 0) -> int:
     return count
 
 
-def _int32(name: str, value: object) -> int:
-    if (count := checked_count(name, value)) > MAX_LENGTH:
-        raise limit_exceeded(f"{name} is over the limit of {MAX_LENGTH:,}")
+def _limited(name: str, value: object, limit: int = MAX_LENGTH) -> int:
+    if (count := checked_count(name, value)) > limit:
+        raise limit_exceeded(f"{name} is over the limit of {limit:,}")
     return count

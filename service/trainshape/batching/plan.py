@@ -76,8 +76,7 @@ class BatchPlan:
     def optimizer_step_totals(self, counts: Integers | list[int] | None = None) -> Integers:
         """Each optimizer step's real tokens, over all ranks, to divide its summed loss by.
 
-        Args:
-            counts: A number for each sample to add up instead, such as its labelled tokens.
+        With `counts`, a number for each sample such as its labelled tokens, it adds up those.
         """
         first_batches = self.step_offsets * self.data_parallel_size
         if counts is None:

@@ -133,9 +133,8 @@ class TokenBudgetSampler:
     def state_dict(self, batches_done: int | None = None) -> dict[str, Any]:
         """The place in the data, as JSON's types. One rank's state serves for all.
 
-        Args:
-            batches_done: The batches of this epoch that the rank has trained on. The default is
-                those handed out, which is too many if the loader has workers or reads ahead.
+        `batches_done` is how many of this epoch's batches the rank has trained on. The default is
+        those handed out, which is too many if the loader has workers or reads ahead.
         """
         done = self._batches_done if batches_done is None else self._checked(batches_done)
         return {"epoch": self._epoch, "batches_done": done, "plan": self._digest}

@@ -103,7 +103,7 @@ class PlanBatchesRequest(_message.Message):
     """Lets `seed` also change which samples share a batch."""
     samples_per_step: _builtins.int
     """Each optimizer step takes the next this many samples, in few batches a rank, and is balanced;
-    0 means no such rule. Not with `warmup_steps` or `repack`.
+    0 means no such rule. At most 1,000,000. Not with `warmup_steps` or `repack`.
     """
     @_builtins.property
     def sample_lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
