@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import workloads
 from benchmarks.report import Section, Target
 from benchmarks.rig import DATABASES, ROUNDS, Rig, in_turns, median_ratio
+from trainshape.domain.demand import Demand
 from trainshape.domain.jobs import Job
 from trainshape.server.app import system_clock
 from trainshape.store.database import Database
@@ -97,12 +98,13 @@ def _dry_run_growth(rig: Rig, kind: str) -> float:
 
     def with_demand(total: int) -> Callable[[], float]:
         server = rig.server(rig.database(kind), shapes=1000)
-        jobs = {
-            Job(f"bench/model-{0 if n < _TOUCHED else 1 + n % 49}", max_seq_len=n + 1): 1
+        jobs = (
+            Job(f"bench/model-{0 if n < _TOUCHED else 1 + n % 49}", max_seq_len=n + 1)
             for n in range(total)
-        }
+        )
+        now = system_clock()
         with closing(Database(server.database)) as database, database.session() as session:
-            record_demand(session, jobs, system_clock(), total)
+            record_demand(session, (Demand(job, None, job.max_seq_len, 1, now) for job in jobs))
         client = server.client()
 
         def dry_run() -> None:

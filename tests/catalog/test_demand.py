@@ -66,13 +66,14 @@ def test_a_request_is_forgotten_after_30_days_and_the_least_asked_when_full(
     start_server, new_database, monkeypatch
 ):
     monkeypatch.setattr(demand, "MAX_JOBS", 3)
+    monkeypatch.setattr(demand, "_TRIM_INTERVAL", 1)
     now = [100 * DAY]
     client = start_server(new_database(), clock=lambda: now[0]).client()
     for length, times in [(1, 5), (2, 1), (3, 2), (4, 1)]:
-        ask(client, times, max_seq_len=length)
+        ask(client, times, base_model=f"model-{length}", max_seq_len=length)
         eventually(lambda entry=(length, times): entry in lengths(client))
         now[0] += DAY
-    assert lengths(client) == [(1, 5), (3, 2), (4, 1)]
+    eventually(lambda: lengths(client) == [(1, 5), (3, 2), (4, 1)])
     now[0] = 131 * DAY
     assert lengths(client) == [(3, 2), (4, 1)]
 

@@ -9,15 +9,15 @@ from trainshape.catalog.views import Views
 from trainshape.domain import names
 from trainshape.domain.accelerators import Accelerator, AcceleratorDirectory
 from trainshape.domain.callers import Caller
+from trainshape.domain.demand import LaunchNeeds
 from trainshape.domain.errors import FailedPrecondition, PermissionDenied, Reason, TrainshapeError
-from trainshape.domain.findings import Finding, Severity
 from trainshape.domain.jobs import Job, SelectionRequest
 from trainshape.domain.snapshots import Snapshot
 from trainshape.domain.versions import State, Version
 from trainshape.launch.fit import can_launch_on, unsupported_vendor
 from trainshape.selection.constraints import Match, failures, match_of
 from trainshape.selection.diagnosis import no_capacity
-from trainshape.selection.ranking import Answer, Choice, Faults
+from trainshape.selection.ranking import Answer, Choice, errors_in
 from trainshape.slots import ResolvedSlots
 
 
@@ -38,7 +38,8 @@ class Launches:
         launch.check_accelerator(request.job, known)
         slots = await resolve_slots()
         too_large = functools.partial(launch.none_fits, slots=slots)
-        answer = await self._select(request, request_id, launch.fits_on(slots), too_large)
+        needs = LaunchNeeds.on_hosts(map(len, slots.hosts.values()), request.job)
+        answer = await self._select(request, request_id, needs, launch.fits_on(slots), too_large)
         return answer, slots, known.by_type[known.canonical(request.job.accelerator_type)].vendor
 
     async def for_scheduler(
@@ -55,36 +56,37 @@ class Launches:
             return unsupported_vendor(known.get(name, Accelerator(name)))
 
         answer = await self._draft(request.job, trial_by) if trial_by else None
-        answer = answer or await self._select(request, request_id, is_gpu, no_gpu)
+        answer = answer or await self._select(request, request_id, LaunchNeeds(), is_gpu, no_gpu)
         name = answer.choices[0].version.snapshot.accelerator_type
         return answer, known.get(name, Accelerator(name))
 
     async def _accelerators(self, request: SelectionRequest) -> AcceleratorDirectory:
         view = self._views.confirmed_within(request.max_staleness) or await self._views.current()
-        return (await view.lookup()).reference.accelerators
+        return view.lookup.reference.accelerators
 
     async def _select(
         self,
         request: SelectionRequest,
         request_id: str,
+        needs: LaunchNeeds,
         suits: Callable[[Snapshot], bool],
         none_suits: Callable[[Sequence[Version]], TrainshapeError],
     ) -> Answer:
         job, max_alternatives, max_staleness = request
         while True:
-            (answer,) = await self._selector.select([job], request_id, max_staleness)
-            sound = [each for each in answer.choices if not _errors(each.faults)]
+            (answer,) = await self._selector.select([job], request_id, max_staleness, needs)
+            sound = [each for each in answer.choices if not errors_in(each.faults)]
             if fitting := [each for each in sound if suits(each.version.snapshot)]:
                 return answer._replace(choices=fitting[: 1 + max_alternatives], waiting=())
             if not answer.stale:
                 break
             # Like a miss, this refusal is never stale: a smaller shape may have been added since.
             max_staleness = 0
-        lookup = await (await self._views.current()).lookup()
+        lookup = (await self._views.current()).lookup
         if waiting := [
             each
             for each in answer.waiting
-            if suits(each.snapshot) and not _errors(lookup.faults(job.account, each))
+            if suits(each.snapshot) and not errors_in(lookup.faults(job.account, each))
         ]:
             raise no_capacity(lookup.prepare(job)[0].job, waiting)
         suiting = [each for each in answer.choices if suits(each.version.snapshot)]
@@ -99,7 +101,7 @@ class Launches:
         owner = names.account_of(pin := names.parse_pin(job.training_shape, "training_shape"))
         _check_may_try(caller, owner, public=False)
         view = await self._views.current()
-        lookup = await view.lookup()
+        lookup = view.lookup
         criteria, _ = lookup.prepare(job._replace(account=job.account or owner))
         version = next((each for each in await view.related(criteria) if each.name == pin), None)
         if version is None:
@@ -114,7 +116,7 @@ class Launches:
             return None
         faults = lookup.faults(job.account, version)
         choice = Choice(version, match_of(criteria, version) or Match.EXACT, faults)
-        if _errors(choice.faults):
+        if errors_in(choice.faults):
             raise _impossible(choice)
         return Answer([choice], view.revision)
 
@@ -126,12 +128,8 @@ def _check_may_try(caller: Caller, account: str, *, public: bool) -> None:
         raise PermissionDenied(reason, "a trial needs the right to write its shape")
 
 
-def _errors(faults: Faults) -> list[Finding]:
-    return [each for each in faults if each.severity is Severity.ERROR]
-
-
 def _impossible(choice: Choice) -> FailedPrecondition:
-    name, errors = choice.version.name, _errors(choice.faults)
+    name, errors = choice.version.name, errors_in(choice.faults)
     return FailedPrecondition(
         Reason.IMPOSSIBLE_SHAPE,
         f"{name} can't run, and no other shape fits this job. {errors[0]}",

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from trainshape.catalog import confinement
-from trainshape.catalog.impact import impact_of
+from trainshape.catalog.impact import Edits, impact_of
 from trainshape.domain.accelerators import Accelerator
-from trainshape.domain.changes import Change, Outcome
+from trainshape.domain.changes import Change, Impact, Outcome
 from trainshape.domain.errors import Aborted, Reason, check_not_negative
 from trainshape.domain.lifecycle import Shape
 from trainshape.domain.models import Model
@@ -56,14 +56,15 @@ class Transaction:
             changes += shape.changes
             if versions := shape.edited():
                 edited += versions
-                replaced += shape.stored
+                numbers = {each.number for each in versions}
+                replaced += (each for each in shape.stored if each.number in numbers)
         if not changes:
-            return Outcome(self.reader.revision, impact=[] if options.dry_run else None)
+            return Outcome(self.reader.revision, impact=Impact() if options.dry_run else None)
         # A dry run really writes, and rolls back: its answers come from the code that serves.
         self.writer.save(accelerators, models, edited, changes, options.actor)
         if options.dry_run:
-            touched = replaced + edited, models, accelerators
-            impact = impact_of(self.reader, *touched, options.now, options.account)
+            edits = Edits(edited, replaced, models, accelerators)
+            impact = impact_of(self.reader, edits, options.now, options.account)
             return Outcome(self.reader.revision, changes, impact)
         self.reader.session.commit()
         self.reader.session.witness.saw(self.writer.after)

@@ -147,12 +147,22 @@ def _print_drafts(connection: Connection, limit: int, form: Format) -> None:
     found = []
     with connection.client() as client:
         for each in islice(client.list_demand(unmet_only=True), limit or None):
-            proposals = proposals_for(client, each.request)
+            proposals = proposals_for(client, _within_hosts(each))
             found += [(each.request.account, proposal) for proposal in proposals]
             if not proposals:
-                wanted = plain(describe.describe_request(each.request))
+                wanted = plain(describe.describe_demand(each))
                 typer.echo(f"warning: nothing to propose for {wanted}", err=True)
     print_catalog(drafts_of(found), form)
+
+
+def _within_hosts(demand: pb.Demand) -> pb.SelectShapeRequest:
+    """The request, held to the group of its launch's hosts that has the most slots."""
+    job = pb.SelectShapeRequest()
+    job.CopyFrom(demand.request)
+    if demand.launch.hosts:
+        largest = max(demand.launch.hosts, key=lambda each: each.count * each.slots)
+        job.max_node_count, job.max_accelerator_count = largest.count, largest.slots
+    return job
 
 
 def _list(
@@ -211,7 +221,7 @@ def _version_cells(version: pb.TrainingShapeVersion) -> tuple[str, ...]:
 
 
 def _demand_cells(demand: pb.Demand) -> tuple[str, ...]:
-    request = describe.describe_request(demand.request)
+    request = describe.describe_demand(demand)
     return f"{demand.count:,}", "yes" if demand.met else "NO", _time(demand.last_time), request
 
 

@@ -28,6 +28,9 @@ class Write:
     fail_on_broken: Annotated[bool, flag("Exit 1, changing nothing, if a request would break.")] = (
         False
     )
+    allow_incomplete: Annotated[
+        bool, flag("With --fail-on-broken: go on though some requests can't be checked.")
+    ] = False
     expected_revision: Annotated[
         int | None,
         number_option(maximum=MAX_INT64, help="Refuse unless the catalog is at this revision."),
@@ -41,8 +44,9 @@ class Write:
         request.dry_run = self.dry_run or self.fail_on_broken
         with progress("Waiting for the server"):
             response = rpc(request)
-            broken = len(response.impact.broken) if self.fail_on_broken else 0
-            if request.dry_run and not (self.dry_run or broken):
+            refusal = self._refusal(response.impact) if self.fail_on_broken else None
+            preview = response.impact
+            if request.dry_run and not (self.dry_run or refusal):
                 # The catalog must still be the one that the preview saw.
                 request.dry_run, request.expected_revision = False, response.revision
                 response = rpc(request)
@@ -55,9 +59,19 @@ class Write:
                 print(f"\nNothing was changed. The catalog is at revision {response.revision}.")
             else:
                 print(f"The catalog is at revision {response.revision}.")
-        if broken:
-            message = f"{counted(broken, 'recorded request')} would break"
-            raise FailedPrecondition(Reason.REQUESTS_WOULD_BREAK, message)
+        if refusal:
+            raise refusal
+        if preview.incomplete and not request.dry_run:
+            _print_server_warnings(["the preview was incomplete, so requests may have broken"])
+
+    def _refusal(self, impact: pb.Impact) -> FailedPrecondition | None:
+        if impact.broken:
+            message = f"{counted(len(impact.broken), 'recorded request')} would break"
+            return FailedPrecondition(Reason.REQUESTS_WOULD_BREAK, message)
+        if impact.incomplete and not self.allow_incomplete:
+            message = "the preview is incomplete; give --allow-incomplete to go on all the same"
+            return FailedPrecondition(Reason.PREVIEW_INCOMPLETE, message)
+        return None
 
 
 def apply(

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from trainshape.display.describe import describe_request
+from trainshape.display.describe import describe_demand
 from trainshape.display.output import console, counted
+from trainshape.domain import names
 from trainshape.domain.errors import plain
 from trainshape.v1 import catalog_pb2 as pb
 
@@ -52,11 +53,26 @@ def print_impact(impact: pb.Impact) -> None:
         calls = counted(sum(entry.count for entry in entries), "call")
         screen.print(f"\n{counted(len(entries), 'request')} {verb} ({calls}):", style=style)
         for entry in entries[:_MAX_LISTED]:
-            print(plain(f"  {entry.count:,} x {describe_request(entry.request)}"))
+            print(plain(f"  {entry.count:,} x {describe_demand(entry)}"))
             print(f"      now:  {entry.before or 'nothing'}")
             print(f"      then: {entry.after or 'nothing'}")
         if len(entries) > _MAX_LISTED:
             print(f"  and {len(entries) - _MAX_LISTED:,} more; --json lists all")
+    if impact.incomplete:
+        screen.print("\nThis preview is incomplete:", style="bold red")
+        _print_gaps(impact)
+
+
+def _print_gaps(impact: pb.Impact) -> None:
+    whose = {"": "without an account", names.ANY: "of other accounts"}
+    for gap in impact.gaps[:_MAX_LISTED]:
+        owner = whose.get(gap.account, f"of account {plain(gap.account)}")
+        last = gap.last_time.ToDatetime().isoformat(timespec="seconds")
+        print(f"  demand had no room for {counted(gap.count, 'call')} {owner}, the last at {last}Z")
+    if len(impact.gaps) > _MAX_LISTED:
+        print(f"  and {len(impact.gaps) - _MAX_LISTED:,} more accounts; --json lists all")
+    if impact.omitted_count:
+        print(f"  the response had no room for {counted(impact.omitted_count, 'more request')}")
 
 
 def _kind(own: Sequence[pb.Change]) -> str:

@@ -7,7 +7,13 @@ from trainshape.domain import snapshots
 from trainshape.domain.jobs import Job
 from trainshape.domain.records import Record
 from trainshape.v1 import resources_pb2 as resources
-from trainshape.v1.messages import SelectShapeRequest, Snapshot, TrainingShapeVersion
+from trainshape.v1.messages import (
+    Demand,
+    Impact,
+    SelectShapeRequest,
+    Snapshot,
+    TrainingShapeVersion,
+)
 
 MODE_WORDS = {
     resources.POLICY_TRAINER: "full",
@@ -40,6 +46,17 @@ def describe_request(request: SelectShapeRequest) -> str:
     words = [fields.pop("base_model", "")]
     for path, text in fields.items():
         words.append(path if text == "true" else f"{path}={text.replace(', ', ',')}")
+    return " ".join(words)
+
+
+def describe_demand(demand: Demand | Impact.Entry) -> str:
+    """A recorded request, with what its launch needs and the lengths that it stands for."""
+    words = [describe_request(demand.request)]
+    if demand.HasField("launch"):
+        hosts = " or ".join(f"{each.count}x{each.slots}" for each in demand.launch.hosts)
+        words.append(f"(launch on {hosts})" if hosts else "(job file)")
+    if demand.HasField("merged"):
+        words.append(f"(merged: {demand.merged.shortest:,} to {demand.merged.longest:,} tokens)")
     return " ".join(words)
 
 

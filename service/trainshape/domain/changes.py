@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from trainshape.domain.demand import Demand, DemandGap
 from trainshape.domain.errors import InvalidArgument, Reason
-from trainshape.domain.jobs import Demand
+from trainshape.domain.jobs import Job
 from trainshape.domain.records import Record
 from trainshape.domain.versions import Version
 from trainshape.v1.enums import Action as Action
@@ -76,8 +77,16 @@ class ImpactedJob(NamedTuple):
     """A recorded job whose answer a write changes. A version's name is empty for a miss."""
 
     demand: Demand
+    job: Job
+    """The demand's, with the length that these answers are for."""
     before: str
     after: str
+
+
+class Impact(NamedTuple):
+    jobs: Sequence[ImpactedJob] = ()
+    gaps: Sequence[DemandGap] = ()
+    """Unrecorded demand that the write might break."""
 
 
 class Outcome(NamedTuple):
@@ -86,7 +95,7 @@ class Outcome(NamedTuple):
     revision: int
     """After the call; a dry run leaves it alone."""
     changes: Sequence[Change] = ()
-    impact: Sequence[ImpactedJob] | None = None
+    impact: Impact | None = None
     """Only on a dry run."""
     version: Version | None = None
     warnings: Sequence[str] = ()

@@ -44,7 +44,7 @@ class Job(Record, frozen=True):
     capacity: tuple[Capacity, ...] = ()
 
     def without_capacity(self) -> "Job":
-        """What is cached and recorded: free nodes and prices change by the second."""
+        """What is cached: free nodes and prices change by the second."""
         if not self.capacity:
             return self
         ranking = Ranking.FEWEST_ACCELERATORS if self.ranking is Ranking.CHEAPEST else self.ranking
@@ -77,14 +77,6 @@ class SelectionRequest(NamedTuple):
     max_alternatives: int
     max_staleness: float
     """In seconds."""
-
-
-class Demand(NamedTuple):
-    """A job that callers have asked for."""
-
-    job: Job
-    calls: int
-    last_time: int
 
 
 class Criteria(NamedTuple):

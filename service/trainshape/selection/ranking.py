@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from trainshape.domain.capacity import Capacity
-from trainshape.domain.findings import Finding
+from trainshape.domain.findings import Finding, Severity
 from trainshape.domain.jobs import Criteria, Ranking
 from trainshape.domain.precisions import is_quantized
 from trainshape.domain.snapshots import TrainerMode
@@ -14,6 +14,11 @@ from trainshape.selection.constraints import Match, failures, match_of
 
 Faults: TypeAlias = tuple[Finding, ...]
 """The findings which say that a version can't run. They rank it after the others."""
+
+
+def errors_in(faults: Faults) -> list[Finding]:
+    """Those for which a launch refuses the version."""
+    return [each for each in faults if each.severity is Severity.ERROR]
 
 
 class Choice(NamedTuple):

@@ -75,6 +75,8 @@ class Impact(_message.Message):
         COUNT_FIELD_NUMBER: _builtins.int
         BEFORE_FIELD_NUMBER: _builtins.int
         AFTER_FIELD_NUMBER: _builtins.int
+        LAUNCH_FIELD_NUMBER: _builtins.int
+        MERGED_FIELD_NUMBER: _builtins.int
         count: _builtins.int
         """How often it was made."""
         before: _builtins.str
@@ -85,6 +87,16 @@ class Impact(_message.Message):
         def request(self) -> _selection_pb2.SelectShapeRequest:
             """The request."""
 
+        @_builtins.property
+        def launch(self) -> _selection_pb2.LaunchNeeds:
+            """Set if it came from `PlanLaunch` or `PlanJob`. A launch that would be refused counts as a miss."""
+
+        @_builtins.property
+        def merged(self) -> _selection_pb2.LengthRange:
+            """Set if this stands for many requests. Every length in the range counts as asked for, `request`
+            has the one that fares worst, and `count` is of them all.
+            """
+
         def __init__(
             self,
             *,
@@ -92,16 +104,55 @@ class Impact(_message.Message):
             count: _builtins.int = ...,
             before: _builtins.str = ...,
             after: _builtins.str = ...,
+            launch: _selection_pb2.LaunchNeeds | None = ...,
+            merged: _selection_pb2.LengthRange | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["launch", b"launch", "merged", b"merged", "request", b"request"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "count", b"count", "request", b"request"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "count", b"count", "launch", b"launch", "merged", b"merged", "request", b"request"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Gap(_message.Message):
+        """Requests of the last 30 days that there was no room to remember."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ACCOUNT_FIELD_NUMBER: _builtins.int
+        COUNT_FIELD_NUMBER: _builtins.int
+        LAST_TIME_FIELD_NUMBER: _builtins.int
+        account: _builtins.str
+        """Whose they were: empty for requests without an account, and `-` for any account."""
+        count: _builtins.int
+        """How many calls, at most."""
+        @_builtins.property
+        def last_time(self) -> _timestamp_pb2.Timestamp:
+            """When the last of them was made."""
+
+        def __init__(
+            self,
+            *,
+            account: _builtins.str = ...,
+            count: _builtins.int = ...,
+            last_time: _timestamp_pb2.Timestamp | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["last_time", b"last_time"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "count", b"count", "last_time", b"last_time"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     BROKEN_FIELD_NUMBER: _builtins.int
     CHANGED_FIELD_NUMBER: _builtins.int
     FIXED_FIELD_NUMBER: _builtins.int
+    INCOMPLETE_FIELD_NUMBER: _builtins.int
+    GAPS_FIELD_NUMBER: _builtins.int
+    OMITTED_COUNT_FIELD_NUMBER: _builtins.int
+    incomplete: _builtins.bool
+    """The change may hurt requests that are not listed: see `gaps` and `omitted_count`."""
+    omitted_count: _builtins.int
+    """Entries that did not fit the response. Those of `broken` are the last to be left out."""
     @_builtins.property
     def broken(self) -> _containers.RepeatedCompositeFieldContainer[Global___Impact.Entry]:
         """Requests that would start to miss, most frequent first."""
@@ -114,16 +165,23 @@ class Impact(_message.Message):
     def fixed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Impact.Entry]:
         """Requests that miss now, and would get a version."""
 
+    @_builtins.property
+    def gaps(self) -> _containers.RepeatedCompositeFieldContainer[Global___Impact.Gap]:
+        """The accounts that the change could hurt, and whose requests are not all remembered."""
+
     def __init__(
         self,
         *,
         broken: _abc.Iterable[Global___Impact.Entry] | None = ...,
         changed: _abc.Iterable[Global___Impact.Entry] | None = ...,
         fixed: _abc.Iterable[Global___Impact.Entry] | None = ...,
+        incomplete: _builtins.bool = ...,
+        gaps: _abc.Iterable[Global___Impact.Gap] | None = ...,
+        omitted_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "changed", b"changed", "fixed", b"fixed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "changed", b"changed", "fixed", b"fixed", "gaps", b"gaps", "incomplete", b"incomplete", "omitted_count", b"omitted_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

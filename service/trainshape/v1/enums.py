@@ -385,6 +385,8 @@ class Reason(StrEnum):
     """UNAVAILABLE: The database is read-only or a standby. Nothing was written. """
     DATABASE_FULL = "DATABASE_FULL"
     """RESOURCE_EXHAUSTED: The database's disk is full. Nothing was written. """
+    PREVIEW_INCOMPLETE = "PREVIEW_INCOMPLETE"
+    """local: `--fail-on-broken` could not see every request that the change might break. """
 
 
 class Launcher(StrEnum):
@@ -424,3 +426,5 @@ class Op(StrEnum):
     """Keep the first input, after checking that the others equal it exactly. NaN matches NaN. """
     TRIM = "TRIM"
     """Keep the first `size` entries of the only input along `dim`. """
+    REGROUP = "REGROUP"
+    """Along `dim`, the only input is `part_groups` equal groups, each with segments in the proportions of `part_weights`. Join segment 0 of every group, then segment 1, and so on. """

@@ -235,6 +235,8 @@ class Errors(_message.Message):
         """UNAVAILABLE: The database is read-only or a standby. Nothing was written."""
         DATABASE_FULL: Errors._Reason.ValueType  # 88
         """RESOURCE_EXHAUSTED: The database's disk is full. Nothing was written."""
+        PREVIEW_INCOMPLETE: Errors._Reason.ValueType  # 89
+        """local: `--fail-on-broken` could not see every request that the change might break."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
         """Why a call was refused. Each description starts with the status code, or with `local` for an
@@ -445,6 +447,8 @@ class Errors(_message.Message):
     """UNAVAILABLE: The database is read-only or a standby. Nothing was written."""
     DATABASE_FULL: Errors.Reason.ValueType  # 88
     """RESOURCE_EXHAUSTED: The database's disk is full. Nothing was written."""
+    PREVIEW_INCOMPLETE: Errors.Reason.ValueType  # 89
+    """local: `--fail-on-broken` could not see every request that the change might break."""
 
     def __init__(
         self,

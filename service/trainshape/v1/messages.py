@@ -68,6 +68,8 @@ from trainshape.v1.selection_pb2 import ExplainSelectionRequest
 from trainshape.v1.selection_pb2 import ExplainSelectionResponse
 from trainshape.v1.selection_pb2 import ListDemandRequest
 from trainshape.v1.selection_pb2 import Demand
+from trainshape.v1.selection_pb2 import LaunchNeeds
+from trainshape.v1.selection_pb2 import LengthRange
 from trainshape.v1.selection_pb2 import ListDemandResponse
 from trainshape.v1.slots_pb2 import ResolveSlotsRequest
 from trainshape.v1.slots_pb2 import ResolveSlotsResponse
@@ -106,6 +108,8 @@ __all__ = [
     "GetCoverageResponse",
     "GetVersionRequest",
     "Impact",
+    "LaunchNeeds",
+    "LengthRange",
     "ListAcceleratorsRequest",
     "ListAcceleratorsResponse",
     "ListDemandRequest",

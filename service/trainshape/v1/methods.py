@@ -676,7 +676,7 @@ class Methods:
                 1,048,576. Zigzag cuts and cuts by the axis `cp` then divide each sequence, rather
                 than the whole dim.
             fused_parts: The dims that hold several parts end to end, such as Q, K and V, by dim
-                name. Each shard has a slice of every part.
+                name.
             true_sizes: The dims that were padded at the end: the size without padding, by dim name.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
@@ -739,7 +739,8 @@ class Methods:
                 else 4,096.
             repack: Lets `seed` also change which samples share a batch.
             samples_per_step: Each optimizer step takes the next this many samples, in few batches a
-                rank, and is balanced; 0 means no such rule. Not with `warmup_steps` or `repack`.
+                rank, and is balanced; 0 means no such rule. At most 1,000,000. Not with
+                `warmup_steps` or `repack`.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """
@@ -1411,7 +1412,7 @@ class AsyncMethods:
                 1,048,576. Zigzag cuts and cuts by the axis `cp` then divide each sequence, rather
                 than the whole dim.
             fused_parts: The dims that hold several parts end to end, such as Q, K and V, by dim
-                name. Each shard has a slice of every part.
+                name.
             true_sizes: The dims that were padded at the end: the size without padding, by dim name.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
@@ -1474,7 +1475,8 @@ class AsyncMethods:
                 else 4,096.
             repack: Lets `seed` also change which samples share a batch.
             samples_per_step: Each optimizer step takes the next this many samples, in few batches a
-                rank, and is balanced; 0 means no such rule. Not with `warmup_steps` or `repack`.
+                rank, and is balanced; 0 means no such rule. At most 1,000,000. Not with
+                `warmup_steps` or `repack`.
             timeout: Seconds to wait for the answer, retries included.
             request_id: The id of this call in the server's log.
         """

@@ -554,17 +554,29 @@ class Demand(_message.Message):
     COUNT_FIELD_NUMBER: _builtins.int
     LAST_TIME_FIELD_NUMBER: _builtins.int
     MET_FIELD_NUMBER: _builtins.int
+    LAUNCH_FIELD_NUMBER: _builtins.int
+    MERGED_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     """How often it was made."""
     met: _builtins.bool
-    """Whether today's catalog has a shape for it."""
+    """Whether today's catalog has a shape for it. For a launch, one that the launch would take."""
     @_builtins.property
     def request(self) -> Global___SelectShapeRequest:
-        """The request, with canonical accelerators, and without fields that can't change the choice."""
+        """The request, with canonical accelerators, and without fields that can't change the choice.
+        Of `capacity`, only the widest node of each type is kept, and `CHEAPEST` is dropped with the prices.
+        """
 
     @_builtins.property
     def last_time(self) -> _timestamp_pb2.Timestamp:
         """When it was last made."""
+
+    @_builtins.property
+    def launch(self) -> Global___LaunchNeeds:
+        """Set if it came from `PlanLaunch` or `PlanJob`."""
+
+    @_builtins.property
+    def merged(self) -> Global___LengthRange:
+        """Set if this stands for many requests. `request` and `met` are then for the longest."""
 
     def __init__(
         self,
@@ -573,14 +585,90 @@ class Demand(_message.Message):
         count: _builtins.int = ...,
         last_time: _timestamp_pb2.Timestamp | None = ...,
         met: _builtins.bool = ...,
+        launch: Global___LaunchNeeds | None = ...,
+        merged: Global___LengthRange | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["last_time", b"last_time", "request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["last_time", b"last_time", "launch", b"launch", "merged", b"merged", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "last_time", b"last_time", "met", b"met", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "last_time", b"last_time", "launch", b"launch", "merged", b"merged", "met", b"met", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Demand: _TypeAlias = Demand  # noqa: Y015
+
+@_typing.final
+class LaunchNeeds(_message.Message):
+    """A launch takes only a shape that can run, on a vendor that it supports, and on its hosts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class HostGroup(_message.Message):
+        """So many hosts have at least so many slots."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        COUNT_FIELD_NUMBER: _builtins.int
+        SLOTS_FIELD_NUMBER: _builtins.int
+        count: _builtins.int
+        """The number of hosts."""
+        slots: _builtins.int
+        """The slots that each of them has, at least."""
+        def __init__(
+            self,
+            *,
+            count: _builtins.int = ...,
+            slots: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "slots", b"slots"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    HOSTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedCompositeFieldContainer[Global___LaunchNeeds.HostGroup]:
+        """A shape must fit one group. Empty for `PlanJob`, whose scheduler finds the hosts."""
+
+    def __init__(
+        self,
+        *,
+        hosts: _abc.Iterable[Global___LaunchNeeds.HostGroup] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hosts", b"hosts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LaunchNeeds: _TypeAlias = LaunchNeeds  # noqa: Y015
+
+@_typing.final
+class LengthRange(_message.Message):
+    """The lengths of requests that differed only in `max_seq_len`, and were merged to save room."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHORTEST_FIELD_NUMBER: _builtins.int
+    LONGEST_FIELD_NUMBER: _builtins.int
+    shortest: _builtins.int
+    """The least `max_seq_len` among them."""
+    longest: _builtins.int
+    """The greatest."""
+    def __init__(
+        self,
+        *,
+        shortest: _builtins.int = ...,
+        longest: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["longest", b"longest", "shortest", b"shortest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LengthRange: _TypeAlias = LengthRange  # noqa: Y015
 
 @_typing.final
 class ListDemandResponse(_message.Message):

@@ -1,17 +1,16 @@
 """What writes did or would do, as messages."""
 
-from collections.abc import Sequence
-
 from trainshape.domain.catalogs import MAX_SHAPES
-from trainshape.domain.changes import Action, Event, ImpactedJob, Outcome
+from trainshape.domain.changes import Action, Event, Impact, Outcome
 from trainshape.domain.errors import InvalidArgument, Reason
 from trainshape.v1 import catalog_pb2 as pb
 from trainshape.v1.resources_pb2 import Catalog
 from trainshape.wire.limits import MAX_MESSAGE_BYTES
 from trainshape.wire.resources import write_time, write_version
-from trainshape.wire.selection import write_job
+from trainshape.wire.selection import write_job, write_launch_needs, write_merged
 
 _APPLY_OPTIONS_BYTES = 256
+_MAX_IMPACT_BYTES = MAX_MESSAGE_BYTES // 2
 
 
 def write_event(event: Event) -> pb.Event:
@@ -24,13 +23,30 @@ def write_event(event: Event) -> pb.Event:
     )
 
 
-def write_impact(jobs: Sequence[ImpactedJob] | None) -> pb.Impact | None:
-    if jobs is None:
+def write_impact(found: Impact | None) -> pb.Impact | None:
+    if found is None:
         return None
     impact = pb.Impact()
-    for demand, before, after in jobs:
+    for account, calls, last_time in found.gaps:
+        impact.gaps.add(account=account, count=calls, last_time=write_time(last_time))
+    room = _MAX_IMPACT_BYTES
+    # What would break comes first, so that it is the last to be left out.
+    for index, job in enumerate(sorted(found.jobs, key=lambda each: bool(each.after))):
+        if room <= 0:
+            impact.omitted_count = len(found.jobs) - index
+            break
+        demand, before, after = job.demand, job.before, job.after
         entries = impact.changed if before and after else impact.fixed if after else impact.broken
-        entries.add(request=write_job(demand.job), count=demand.calls, before=before, after=after)
+        entry = entries.add(
+            request=write_job(job.job),
+            count=demand.calls,
+            before=before,
+            after=after,
+            launch=write_launch_needs(demand),
+            merged=write_merged(demand),
+        )
+        room -= entry.ByteSize()
+    impact.incomplete = bool(impact.gaps or impact.omitted_count)
     return impact
 
 

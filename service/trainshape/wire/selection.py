@@ -2,8 +2,9 @@
 
 import functools
 
+from trainshape.domain.demand import Demand
 from trainshape.domain.errors import InvalidArgument, Reason, check_not_negative
-from trainshape.domain.jobs import Demand, Job, SelectionRequest, check_job
+from trainshape.domain.jobs import Job, SelectionRequest, check_job
 from trainshape.selection.diagnosis import Explanation
 from trainshape.selection.ranking import Answer
 from trainshape.v1 import selection_pb2 as pb
@@ -76,4 +77,16 @@ def write_demand(demand: Demand, met: bool) -> pb.Demand:
         count=demand.calls,
         last_time=write_time(demand.last_time),
         met=met,
+        launch=write_launch_needs(demand),
+        merged=write_merged(demand),
     )
+
+
+def write_launch_needs(demand: Demand) -> pb.LaunchNeeds | None:
+    return pb.LaunchNeeds(**demand.launch.stated()) if demand.launch else None
+
+
+def write_merged(demand: Demand) -> pb.LengthRange | None:
+    if not demand.is_merged:
+        return None
+    return pb.LengthRange(shortest=demand.min_seq_len, longest=demand.job.max_seq_len)

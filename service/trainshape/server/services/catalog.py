@@ -184,7 +184,7 @@ class CatalogService:
             return respond(outcome)
 
         if request.dry_run:
-            await self._demand.catch_up()
+            await self._demand.flush()
         return await self._database.run(Lane.WRITE, work)
 
     def _log_changes(self, outcome: Outcome, call: Call) -> None:
