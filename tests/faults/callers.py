@@ -11,7 +11,7 @@ from contextlib import suppress
 from tests.faults import history as h
 from tests.faults.recorder import read_back, read_revision, record
 from tests.support.servers import eventually
-from trainshape.client import Client
+from trainshape.client import Client, InvalidArgument
 
 _WRITERS_A_REPLICA = 2
 _TIMEOUT_SECONDS = 30
@@ -21,23 +21,28 @@ _REVISIONS_A_GROUP = 25
 class Callers:
     """They run while the block does. `history` is complete after it."""
 
-    def __init__(self, targets, seed):
+    def __init__(self, targets, seed, readers=1):
+        """Each replica gets two writers, which read too, and this many `readers`."""
         self.history = h.History(watches=[[] for _ in targets])
+        self.answered = 0
+        """About how many calls have not failed; never more."""
         self._seed = seed
+        self._readers = readers
         self._clients = [Client(target, retries=0) for target in targets]
         self._acknowledged = Counter()
         self._newest = 0
         self._tags = map(str, itertools.count())
         self._stopping = threading.Event()
-        self._threads = ThreadPoolExecutor(len(targets) * (_WRITERS_A_REPLICA + 1))
+        self._threads = ThreadPoolExecutor(len(targets) * (_WRITERS_A_REPLICA + readers + 1))
 
     def __enter__(self):
         replicas, start = range(len(self._clients)), self._threads.submit
         self._watchers = [start(self._watch, replica) for replica in replicas]
-        self._writers = [
-            start(self._write, replica, random.Random(f"{self._seed}/{replica}/{number}"))
+        loops = [self._write] * _WRITERS_A_REPLICA + [self._read] * self._readers
+        self._callers = [
+            start(loop, replica, random.Random(f"{self._seed}/{replica}/{number}"))
             for replica in replicas
-            for number in range(_WRITERS_A_REPLICA)
+            for number, loop in enumerate(loops)
         ]
         return self
 
@@ -62,8 +67,8 @@ class Callers:
         eventually(done, 90)
 
     def _finish(self):
-        for writer in self._writers:
-            writer.result()
+        for caller in self._callers:
+            caller.result()
         # A write whose caller gave up may still be committing. These queue behind any such.
         for client in self._clients:
             last = self._call(client, h.Apply(0, next(self._tags)))
@@ -77,7 +82,7 @@ class Callers:
                 watcher.result()
 
     def _raise_what_ended_a_thread(self):
-        for thread in (*self._writers, *self._watchers):
+        for thread in (*self._callers, *self._watchers):
             if thread.done():
                 thread.result()
 
@@ -98,25 +103,44 @@ class Callers:
             # give the checker more ways to excuse a revision.
             while self._call(own, select).outcome in h.FAILURES and not self._stopping.is_set():
                 time.sleep(0.05)
+            # A report may be sent again, and is still stored once.
+            if isinstance(call.request, h.Report) and rng.random() < 0.3:
+                self._call(other, call.request)
+
+    def _read(self, replica, rng):
+        """Groups that are being written, and earlier ones, whose rows a cache may have kept."""
+        while not self._stopping.is_set():
+            group = max(0, self._newest // _REVISIONS_A_GROUP + rng.randint(-3, 1))
+            select = h.Select(group, rng.randrange(h.GROUP_SIZE))
+            if self._call(self._clients[replica], select).outcome in h.FAILURES:
+                time.sleep(0.05)
 
     def _some_write(self, rng, group, index):
         tag, version = next(self._tags), h.Version(group, index, rng.randint(1, 6))
+        # A run validates even numbers, and `Validate` odd ones: it would replace a run's evidence.
+        even = version._replace(number=version.number + version.number % 2)
         return rng.choice(
             [
                 h.Apply(group, tag),
                 h.Apply(group, tag, expected_revision=self._newest),
                 h.Create(group, index, tag),
-                h.Validate(version),
+                h.Validate(even._replace(number=even.number - 1)),
                 h.Revoke(version),
+                h.Report(even, tag, succeeded=True, update_catalog=rng.random() < 0.7),
+                h.Report(version, tag, succeeded=False, update_catalog=rng.random() < 0.5),
             ]
         )
 
     def _call(self, client, request, timeout=_TIMEOUT_SECONDS):
         call = record(client, request, timeout)
         self.history.calls.append(call)
+        self.answered += call.outcome not in h.FAILURES
         self._newest = max(self._newest, call.revision or 0)
         return call
 
     def _watch(self, replica):
-        for message in self._clients[replica].watch_catalog():
-            self.history.watches[replica].append(read_revision(message.revision, message.events))
+        messages = self.history.watches[replica]
+        # A watch that is told of lost revisions ends, and the checker reports its gap.
+        with suppress(InvalidArgument):
+            for message in self._clients[replica].watch_catalog():
+                messages.append(read_revision(message.revision, message.events))

@@ -8,8 +8,17 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from itertools import accumulate, pairwise
 
-from tests.faults.history import FAILURES, OK, REFUSALS, ListLatest
+from tests.faults.history import FAILURES, OK, REFUSALS, ListLatest, Report
 from tests.faults.model import Catalog
+
+# Each tells of a bug, or of lost revisions.
+_ALARMS = (
+    "call_failed",
+    "shape_recheck_failed",
+    "demand_not_recorded",
+    "history_changed",
+    "loss_not_marked",
+)
 
 
 def broken_promises(history):
@@ -22,6 +31,7 @@ def broken_promises(history):
 class Replay:
     def __init__(self, history):
         self._stored = history.stored
+        self._runs = set(history.runs)
         self.events = dict(history.log)
         self.catalogs = [Catalog(0, {})]
         for revision in range(1, max([history.revision, *self.events]) + 1):
@@ -68,6 +78,8 @@ class Replay:
 
     def _made(self, call, revision):
         if self.known_at(call.start) >= revision:
+            return False
+        if isinstance(call.request, Report) and call.request.run not in self._runs:
             return False
         events = self.catalogs[revision - 1].reply(call.request).events
         created = [self._stored.get(each.version) for each in events if each.action == "CREATED"]
@@ -140,6 +152,44 @@ def no_strange_error(history, _replay):
             yield str(call)
 
 
+def no_lost_run(history, _replay):
+    stored = set(history.runs)
+    for call in history.calls:
+        is_report = isinstance(call.request, Report)
+        if is_report and call.outcome == OK and call.request.run not in stored:
+            yield f"{call} was acknowledged, but its run is not listed"
+
+
+def no_stray_run(history, _replay):
+    reports = _reports_not_refused(history)
+    for run, count in Counter(history.runs).items():
+        if run not in reports:
+            yield f"{run} is listed, but was refused or never sent"
+        elif count > 1:
+            yield f"{run} is listed {count} times"
+
+
+def no_run_without_its_change(history, _replay):
+    reports = _reports_not_refused(history)
+    for run in history.runs:
+        if run in reports and reports[run].update_catalog and run.version in history.stored:
+            # Callers never reinstate, so neither change can have been undone.
+            state = history.stored[run.version].state
+            if state == "DRAFT" or not (run.succeeded or state == "REVOKED"):
+                yield f"{reports[run]} is stored, but its version is {state}"
+
+
+def _reports_not_refused(history):
+    taken = (call.request for call in history.calls if call.outcome not in REFUSALS)
+    return {each.run: each for each in taken if isinstance(each, Report)}
+
+
+def no_alarm(history, _replay):
+    for event in _ALARMS:
+        if history.logged[event]:
+            yield f"the servers logged {event} {history.logged[event]} times"
+
+
 def watch_in_order(history, _replay):
     for messages in history.watches:
         for before, after in pairwise(each.revision for each in messages):
@@ -171,6 +221,10 @@ PROMISES = {
         no_wrong_answer,
         no_false_refusal,
         no_strange_error,
+        no_lost_run,
+        no_stray_run,
+        no_run_without_its_change,
+        no_alarm,
         watch_in_order,
         no_watch_repeat,
         no_watch_gap,

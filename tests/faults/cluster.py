@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import Counter
 
 from tests.support.ports import free_port
 from tests.support.servers import ServerProcess
@@ -11,29 +12,34 @@ _FREEZE_SECONDS = 4.5
 
 
 class Cluster:
-    """`postgres` is the server behind the URL `database`, unless that is SQLite."""
+    """On `Replicated` PostgreSQL, one replica goes through the pooler. Without it, on SQLite."""
 
-    def __init__(self, folder, database, postgres=None):
+    def __init__(self, folder, postgres=None):
         self._logs = (folder / f"replica{number}.log" for number in itertools.count())
-        self._database = database
+        self._urls = postgres.urls if postgres else [f"sqlite:///{folder}/catalog.db"] * 2
         self._postgres = postgres
         self._turns = itertools.cycle([0, 1])
         self._replicas = {}
         self.targets = [f"127.0.0.1:{free_port()}" for _ in range(2)]
+        self.logged = Counter()
+        """How often the servers that have ended logged each event."""
 
     def __enter__(self):
         self._start(0, 1)
         return self
 
     def __exit__(self, *_error):
-        for replica in self._replicas.values():
-            replica.kill()
+        for index in list(self._replicas):
+            self._end(index)
 
     @property
     def faults(self):
         """Each one returns when all that it stopped is running again."""
         of_servers = [self.kill_one, self.terminate_one, self.kill_all]
-        return of_servers + ([self.crash_database, self.freeze_database] if self._postgres else [])
+        if not self._postgres:
+            return of_servers
+        of_database = [self.crash_database, self.freeze_database, self.fail_over]
+        return [*of_servers, *of_database, self.crash_pooler, self.freeze_pooler]
 
     def kill_one(self):
         self._kill(next(self._turns))
@@ -44,20 +50,36 @@ class Cluster:
     def terminate_one(self):
         index = next(self._turns)
         assert self._replicas[index].stop() == 0, self._replicas[index].log_text()
-        self._start(index)
+        self._kill(index)
 
     def crash_database(self):
-        self._postgres.stop()
-        self._postgres.start()
+        self._postgres.primary.stop()
+        self._postgres.primary.start()
 
     def freeze_database(self):
-        with self._postgres.frozen():
+        with self._postgres.primary.frozen():
+            time.sleep(_FREEZE_SECONDS)
+
+    def fail_over(self):
+        self._postgres.fail_over()
+
+    def crash_pooler(self):
+        self._postgres.pooler.stop()
+        self._postgres.pooler.start()
+
+    def freeze_pooler(self):
+        with self._postgres.pooler.frozen():
             time.sleep(_FREEZE_SECONDS)
 
     def _kill(self, *indexes):
         for index in indexes:
-            self._replicas[index].kill()
+            self._end(index)
         self._start(*indexes)
+
+    def _end(self, index):
+        replica = self._replicas.pop(index)
+        replica.kill()
+        self.logged.update(line["event"] for line in replica.logs())
 
     def _start(self, *indexes):
         """On the ports that they had, where their callers are waiting."""
@@ -65,7 +87,7 @@ class Cluster:
             self._replicas[index] = ServerProcess(
                 next(self._logs),
                 "--database",
-                self._database,
+                self._urls[index],
                 listen=self.targets[index],
                 wait=False,
             )

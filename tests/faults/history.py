@@ -4,6 +4,7 @@ Shapes come in groups: each group trains one model, and its shapes differ only i
 which grows with their index.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -50,6 +51,25 @@ class Revoke(NamedTuple):
     version: Version
 
 
+class Report(NamedTuple):
+    """A run that succeeded at its version's full context, or ran out of memory at one token."""
+
+    version: Version
+    run_id: str
+    succeeded: bool
+    update_catalog: bool
+
+    @property
+    def run(self):
+        return Run(*self[:3])
+
+
+class Run(NamedTuple):
+    version: Version
+    run_id: str
+    succeeded: bool
+
+
 class Select(NamedTuple):
     """A job that needs at least the context length of the shape at `index`."""
 
@@ -62,7 +82,7 @@ class ListLatest(NamedTuple):
 
 
 class Call(NamedTuple):
-    request: Apply | Create | Validate | Revoke | Select | ListLatest
+    request: Apply | Create | Validate | Revoke | Report | Select | ListLatest
     start: float
     end: float
     outcome: str = OK
@@ -97,3 +117,7 @@ class History:
     """ListVersions, after the run."""
     revision: int = 0
     """The revision of that listing."""
+    runs: list[Run] = field(default_factory=list)
+    """ListRuns, after the run."""
+    logged: Counter[str] = field(default_factory=Counter)
+    """The events in the servers' logs."""

@@ -1,5 +1,6 @@
 """The catalog's rules in a few lines, written apart from the product's code."""
 
+from bisect import bisect_right
 from typing import NamedTuple
 
 from tests.faults.history import (
@@ -10,6 +11,7 @@ from tests.faults.history import (
     Create,
     Event,
     ListLatest,
+    Report,
     Revoke,
     Select,
     Validate,
@@ -34,7 +36,8 @@ class Catalog(NamedTuple):
     """The catalog at one revision."""
 
     revision: int
-    shapes: dict[tuple[int, int], Shape]
+    shapes: dict[tuple[int, int], list[tuple[int, Shape]]]
+    """Each shape's forms, with the revisions that made them. All revisions share this."""
 
     def reply(self, request):
         """What a correct server answers at this revision, and the events that it records."""
@@ -47,12 +50,17 @@ class Catalog(NamedTuple):
                 return Reply(events=tuple(Event(act, each) for each in new for act in actions))
             case Create(group, index):
                 return Reply(events=(Event("CREATED", self._next(group, index)),))
-            case Validate(version) | Revoke(version) if version.number > self._shape(version).count:
+            case Validate(version) | Revoke(version) | Report(version) if (
+                version.number > self._shape(version).count
+            ):
                 return Reply("VERSION_NOT_FOUND")
             case Validate(version):
                 return self._validate(version)
-            case Revoke(version):
+            case Revoke(version) | Report(version, succeeded=False, update_catalog=True):
                 return self._revoke(version)
+            case Report(version, update_catalog=acts):
+                is_draft = _state(self._shape(version), version.number) == "DRAFT"
+                return self._validate(version) if acts and is_draft else Reply()
             case Select(group, index):
                 fitting = [each for each in self._latest(group) if each.index >= index]
                 return Reply(versions=(fitting[0],)) if fitting else Reply(MISS)
@@ -60,10 +68,10 @@ class Catalog(NamedTuple):
                 return Reply(versions=self._latest(group))
 
     def after(self, events):
-        """The next revision."""
-        shapes = dict(self.shapes)
+        """The next revision. Call it on the newest only."""
+        following = Catalog(self.revision + 1, self.shapes)
         for action, (group, index, number) in events:
-            shape = shapes.get((group, index), Shape())
+            shape = following._shape((group, index))
             others = tuple(each for each in shape.validated if each != number)
             if action == "CREATED":
                 shape = shape._replace(count=number)
@@ -71,14 +79,15 @@ class Catalog(NamedTuple):
                 shape = shape._replace(validated=(*others, number))
             elif action == "REVOKED":
                 shape = shape._replace(validated=others, revoked=shape.revoked | {number})
-            shapes[group, index] = shape
-        return Catalog(self.revision + 1, shapes)
+            self.shapes.setdefault((group, index), []).append((following.revision, shape))
+        return following
 
     def listing(self):
         """Each version's state, and whether it is its shape's latest."""
+        shapes = {key: self._shape(key) for key in self.shapes}
         return {
             Version(*key, number): (_state(shape, number), shape.validated[-1:] == (number,))
-            for key, shape in self.shapes.items()
+            for key, shape in shapes.items()
             for number in range(1, shape.count + 1)
         }
 
@@ -100,7 +109,9 @@ class Catalog(NamedTuple):
         return Reply(events=tuple(events))
 
     def _shape(self, version):
-        return self.shapes.get(version[:2], Shape())
+        forms = self.shapes.get(version[:2], ())
+        count = bisect_right(forms, self.revision, key=lambda form: form[0])
+        return forms[count - 1][1] if count else Shape()
 
     def _next(self, group, index):
         return Version(group, index, self._shape((group, index)).count + 1)

@@ -7,7 +7,7 @@ from itertools import groupby
 from tests.faults import history as h
 from tests.support.catalogs import RUN, shape, shape_name, snapshot, version_name
 from trainshape.client import TrainshapeError
-from trainshape.v1 import catalog_pb2, resources_pb2
+from trainshape.v1 import catalog_pb2, resources_pb2, runs_pb2
 
 
 def record(client, request, timeout):
@@ -24,7 +24,9 @@ def record(client, request, timeout):
 
 
 def read_revision(revision, events):
+    """A revision that marks lost ones has no event here, so no write will account for it."""
     actions = catalog_pb2.Action
+    events = [each for each in events if not each.name.startswith("lostRevisions/")]
     return h.Revision(
         revision, tuple(h.Event(actions.Name(each.action), _version(each.name)) for each in events)
     )
@@ -42,6 +44,11 @@ def read_back(client, history):
         )
         for each in client.list_versions(page_size=1000)
     }
+    history.runs = [
+        h.Run(_version(each.version), each.run_id, each.outcome == runs_pb2.Run.SUCCEEDED)
+        for key in {version[:2] for version in history.stored}
+        for each in client.list_runs(parent=shape_name(_id(*key)))
+    ]
 
 
 def _send(client, request, timeout):
@@ -62,6 +69,14 @@ def _send(client, request, timeout):
             return client.validate_version(name=_name(version), evidence=RUN, timeout=timeout), ()
         case h.Revoke(version):
             return client.revoke_versions(names=[_name(version)], reason="bad", timeout=timeout), ()
+        case h.Report(version, run_id, succeeded, update_catalog):
+            run = {
+                "version": _name(version),
+                "run_id": run_id,
+                "outcome": "SUCCEEDED" if succeeded else "OUT_OF_MEMORY",
+                "max_seq_len": _context_length(version.index) if succeeded else 1,
+            }
+            return client.report_run(run=run, update_catalog=update_catalog, timeout=timeout), ()
         case h.Select(group, index):
             job = {"base_model": _model(group), "max_seq_len": _context_length(index)}
             response = client.select_shape(**job, account="acme", timeout=timeout)

@@ -1,76 +1,127 @@
-"""The long form of test_histories.py: random faults for minutes, on each kind of database."""
+"""The long form of test_histories.py: random faults for minutes, on both kinds of database."""
 
 import argparse
+import multiprocessing
 import random
 import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.faults.callers import Callers
 from tests.faults.checker import PROMISES, Replay, broken_promises
 from tests.faults.cluster import Cluster
-from tests.faults.history import FAILURES, OK
-from tests.support.postgres import Postgres, find_binaries
+from tests.faults.history import FAILURES, OK, Report
+from tests.faults.replicated import replicated
+from tests.support.pgbouncer import find_pgbouncer
+from tests.support.postgres import find_binaries
 
+DATABASES = ("SQLite", "PostgreSQL")
 _BREACHES_SHOWN = 5
+_SLOW_SECONDS = 20
 
 
-def soak(cluster, seconds, seed):
-    """Prints the run's figures, and returns whether every promise held."""
-    rng = random.Random(seed)
-    faults = Counter()
-    with cluster, Callers(cluster.targets, seed) as callers:
-        deadline = time.monotonic() + seconds
-        callers.wait_for_writes(10)
-        while time.monotonic() < deadline:
-            fault = rng.choice(cluster.faults)
-            fault()
-            faults[fault.__name__.replace("_", " ")] += 1
-            callers.wait_for_writes(rng.randint(5, 50))
+class Result(NamedTuple):
+    figures: dict[str, int]
+    broken: dict[str, list[str]]
+
+
+def soak(database, options):
+    """Goes on until this database has had its share of the faults and of the operations."""
+    rng, start, faults = random.Random(options.seed), time.monotonic(), Counter()
+    with (
+        tempfile.TemporaryDirectory(prefix="trainshape-soak-") as folder,
+        replicated() if database == "PostgreSQL" else nullcontext() as postgres,
+    ):
+        cluster = Cluster(Path(folder), postgres)
+        with cluster, Callers(cluster.targets, options.seed) as callers:
+            callers.wait_for_writes(10)
+            if postgres and options.lose_writes:
+                postgres.let_standby_lag()
+                callers.wait_for_writes(10)
+                postgres.fail_over()
+                callers.wait_for_writes(10)
+            while (share := faults.total() * len(DATABASES)) < options.faults:
+                fault, began = rng.choice(cluster.faults), time.monotonic()
+                fault()
+                faults[fault.__name__.replace("_", " ")] += 1
+                callers.wait_for_writes(rng.randint(5, 30))
+                if (took := time.monotonic() - began) > _SLOW_SECONDS:
+                    print(f"{database}: {fault.__name__} took {took:.0f} s", file=sys.stderr)
+                # So the operations are spread between the faults.
+                due = options.operations * min(1, (share + len(DATABASES)) / options.faults)
+                while callers.answered * len(DATABASES) < due:
+                    callers.wait_for_writes(1)
+                if faults.total() % 10 == 0:
+                    progress = f"{faults.total()} faults, {callers.answered:,} operations"
+                    print(f"{database}: {progress}", file=sys.stderr, flush=True)
+        callers.history.logged = cluster.logged
     broken = broken_promises(callers.history)
-    for name, count in {**_figures(callers.history), **dict(sorted(faults.items()))}.items():
-        print(f"  {name:<28}{count:>8,}")
-    for name in PROMISES:
-        breaches = broken.get(name, [])
-        print(f"  {name:<28}{f'{len(breaches):,} breaches' if breaches else 'held':>8}")
-        for breach in breaches[:_BREACHES_SHOWN]:
-            print(f"    {breach}")
-    return not broken
+    figures = _figures(callers.history) | {"faults": faults.total()}
+    figures |= {f"  {name}": count for name, count in sorted(faults.items())}
+    return Result(figures | {"seconds": round(time.monotonic() - start)}, broken)
 
 
 def _figures(history):
+    answered = [call for call in history.calls if call.outcome not in FAILURES]
     writes = [call for call in history.calls if call.is_write]
     authors = Replay(history).authors.values()
     return {
-        "calls": len(history.calls),
-        "reads answered": sum(
-            not call.is_write and call.outcome not in FAILURES for call in history.calls
-        ),
-        "writes acknowledged": sum(call.outcome == OK for call in writes),
+        "checked operations": len(answered),
+        "  reads answered": sum(not call.is_write for call in answered),
+        "  writes acknowledged": sum(call.outcome == OK for call in writes),
+        "  writes refused": sum(call.is_write and call.outcome != OK for call in answered),
+        "reads that failed": len(history.calls)
+        - len(writes)
+        - sum(not c.is_write for c in answered),
         "writes in doubt": sum(call.outcome in FAILURES for call in writes),
-        "  of which had committed": sum(call.outcome in FAILURES for call in authors),
+        "  that made a revision": sum(call.outcome in FAILURES for call in authors),
+        "runs stored": len(history.runs),
+        "  that changed the catalog": sum(isinstance(call.request, Report) for call in authors),
         "revisions": history.revision,
         "watch messages": sum(map(len, history.watches)),
     }
 
 
+def _print(results):
+    def row(name, cells):
+        print(f"{name:<28}" + "".join(f"{cell:>16}" for cell in cells))
+
+    row("", [*DATABASES, "both"])
+    # PostgreSQL has every kind of fault that SQLite has.
+    for name in dict.fromkeys(name for each in reversed(results) for name in each.figures):
+        counts = [each.figures.get(name, 0) for each in results]
+        both = max(counts) if name == "seconds" else sum(counts)
+        row(name, [f"{count:,}" for count in (*counts, both)])
+    for name in PROMISES:
+        found = [each.broken.get(name, []) for each in results]
+        row(name, [f"{len(each):,} breaches" if each else "held" for each in found])
+        for breach in (breach for each in found for breach in each[:_BREACHES_SHOWN]):
+            print(f"    {breach}")
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m tests.faults.soak", description=__doc__)
-    parser.add_argument("--seconds", type=int, default=120, help="for each database (120)")
+    parser.add_argument("--faults", type=int, default=200, help="at least so many (200)")
+    parser.add_argument("--operations", type=int, default=200_000, help="checked ones (200000)")
     parser.add_argument("--seed", type=int, default=0, help="picks the calls and the faults (0)")
+    parser.add_argument(
+        "--lose-writes", action="store_true", help="promote a lagging standby, so that checks fail"
+    )
     options = parser.parse_args(arguments)
-    if not find_binaries():
-        parser.error("PostgreSQL is not installed (on Debian: apt-get install postgresql)")
-    run = options.seconds, options.seed
-    with tempfile.TemporaryDirectory(prefix="trainshape-soak-") as folder:
-        print(f"SQLite, {options.seconds} s", flush=True)
-        on_sqlite = soak(Cluster(Path(folder), f"sqlite:///{folder}/catalog.db"), *run)
-        print(f"PostgreSQL, {options.seconds} s", flush=True)
-        with Postgres(durable=True) as postgres:
-            on_postgres = soak(Cluster(Path(folder), postgres.new_database(), postgres), *run)
-    return 0 if on_sqlite and on_postgres else 1
+    if options.faults < 1:
+        parser.error("--faults must be at least 1")
+    if not (find_binaries() and find_pgbouncer()):
+        parser.error("it needs PostgreSQL and PgBouncer (on Debian: postgresql and pgbouncer)")
+    # Side by side, since each spends much of its time waiting for a restart.
+    with ProcessPoolExecutor(len(DATABASES), multiprocessing.get_context("spawn")) as pool:
+        results = list(pool.map(soak, DATABASES, [options] * len(DATABASES)))
+    _print(results)
+    return 1 if any(each.broken for each in results) else 0
 
 
 if __name__ == "__main__":

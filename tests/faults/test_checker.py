@@ -12,6 +12,7 @@ from tests.faults.history import (
     Event,
     History,
     ListLatest,
+    Report,
     Revision,
     Revoke,
     Select,
@@ -64,6 +65,7 @@ FORBIDDEN = {
     "half an apply seen": ("no wrong answer", Call(ListLatest(0), 11, 12, "OK", 1, FIRST[:2])),
     "false miss": ("no false refusal", Call(Select(0, 0), 20, 21, MISS)),
     "false mismatch": ("no false refusal", Call(Apply(0, "c", 2), 39.1, 39.9, "REVISION_MISMATCH")),
+    "lost run": ("no lost run", Call(Report(FIRST[0], "r", True, False), 50, 59, revision=3)),
     "internal error": ("no strange error", Call(Select(0, 0), 50, 59, "INTERNAL")),
 }
 
@@ -132,7 +134,47 @@ def drop_an_event_from_a_message(history):
     history.watches[0][0] = Revision(1, applied(FIRST)[1:])
 
 
+def revoke_by_a_run(history):
+    history.calls[3] = Call(Report(SECOND[0], "r", False, True), 40, 49, "UNAVAILABLE")
+    history.runs.append(history.calls[3].request.run)
+
+
+def test_accepts_a_report_that_committed_in_doubt_and_was_sent_again(history):
+    revoke_by_a_run(history)
+    history.calls.append(Call(history.calls[3].request, 50, 59, revision=3))
+    assert broken_promises(history) == {}
+
+
+def keep_a_runs_change_without_the_run(history):
+    revoke_by_a_run(history)
+    history.runs.clear()
+
+
+def keep_a_run_without_its_change(history):
+    history.calls.append(Call(Report(SECOND[1], "r", False, True), 50, 59, "UNAVAILABLE"))
+    history.runs.append(history.calls[-1].request.run)
+
+
+def keep_a_run_twice(history):
+    revoke_by_a_run(history)
+    history.runs *= 2
+
+
+def keep_a_refused_run(history):
+    history.calls.append(Call(Report(FIRST[0], "r", True, False), 1, 2, "VERSION_NOT_FOUND"))
+    history.runs.append(history.calls[-1].request.run)
+
+
+def log_a_changed_history(history):
+    history.logged["history_changed"] += 1
+
+
 DAMAGE = {
+    keep_a_runs_change_without_the_run: {"no partial write"},
+    keep_a_run_without_its_change: {"no run without its change"},
+    keep_a_run_twice: {"no stray run"},
+    keep_a_refused_run: {"no stray run"},
+    log_a_changed_history: {"no alarm"},
     forget_the_last_write: {"no lost write"},
     keep_half_an_apply: {"no partial write"},
     keep_a_version_without_its_event: {"no partial write"},
