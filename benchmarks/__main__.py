@@ -10,11 +10,13 @@ from importlib.metadata import version
 from multiprocessing import get_context
 from pathlib import Path
 
+from benchmarks.headlines import summary
 from benchmarks.report import DOCS, measure
 
 NAMES = [
     "selection",
     "release",
+    "tenants",
     "overheads",
     "overload",
     "capacity",
@@ -24,6 +26,7 @@ NAMES = [
     "proposals",
     "slots",
     "unshard",
+    "checkpoints",
     "batching",
 ]
 PAGE = DOCS / "performance.md"
@@ -65,7 +68,7 @@ def main() -> int:
         _, *written = re.split(r"\n<!-- (\w+) -->\n", PAGE.read_text(encoding="utf-8"))
         parts = dict(zip(written[::2], written[1::2], strict=True)) | {name: text}
         body = "".join(f"\n<!-- {each} -->\n{parts[each]}" for each in NAMES if each in parts)
-        PAGE.write_text(INTRODUCTION + body, encoding="utf-8")
+        PAGE.write_text(f"{INTRODUCTION}\n{summary(body)}{body}", encoding="utf-8")
         missed += [target for section in sections for target in section.targets if not target.met]
     for target in missed:
         print(f"missed: {target.what}", file=sys.stderr)

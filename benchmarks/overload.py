@@ -2,8 +2,6 @@
 
 import math
 import statistics
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
@@ -11,7 +9,16 @@ from typing import NamedTuple
 from benchmarks import workloads
 from benchmarks.driver import Driver, Tally, open_loops
 from benchmarks.report import Section, Target
-from benchmarks.rig import DATABASES, Rig, counted, in_turns, load, median_ratio, percentile
+from benchmarks.rig import (
+    DATABASES,
+    Rig,
+    counted,
+    in_turns,
+    load,
+    meanwhile,
+    median_ratio,
+    percentile,
+)
 from tests.support.catalogs import apply, shape
 
 _SECONDS = 5
@@ -118,18 +125,7 @@ def _beside_plans(server):
         raise AssertionError("the plan is not the size that it should be")
 
     def measure() -> float:
-        done = threading.Event()
-
-        def keep_planning() -> None:
-            while not done.is_set():
-                plan()
-
-        with ThreadPoolExecutor(1) as thread:
-            planning = thread.submit(keep_planning)
-            try:
-                return _rate(server, 4)
-            finally:
-                done.set()
-                planning.result()
+        with meanwhile(plan):
+            return _rate(server, 4)
 
     return measure

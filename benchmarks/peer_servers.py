@@ -25,7 +25,6 @@ def orm(url: str):
 
     from trainshape.domain.versions import Version
     from trainshape.store import tables
-    from trainshape.store.database import use_text_for_jsonb
     from trainshape.v1.selection_pb2 import SelectShapeRequest, SelectShapeResponse
     from trainshape.wire.resources import write_version
 
@@ -38,7 +37,11 @@ def orm(url: str):
     engine = sa.create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
 
     if url.startswith("postgresql"):
-        sa.event.listen(engine, "connect", use_text_for_jsonb)
+        from psycopg.types.string import TextLoader
+
+        @sa.event.listens_for(engine, "connect")
+        def read_json_as_text(connection, _record):
+            connection.adapters.register_loader("jsonb", TextLoader)
 
     def query(job):
         best = sa.select(Row).where(

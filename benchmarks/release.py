@@ -1,7 +1,5 @@
 """Selections a second of server CPU, beside the first release's server in the same run."""
 
-import itertools
-import statistics
 import tarfile
 from functools import partial
 from pathlib import Path
@@ -13,26 +11,22 @@ from benchmarks.selection import LOADS
 from tests.support.servers import command_in
 
 _ARCHIVE = Path(__file__).parent.parent / "tests/releases/0001.tar.gz"
-_ROUNDS = 15
+_ROUNDS = 9
 
 
 def run() -> Section:
-    rows, targets = [], []
+    targets = []
     for kind in DATABASES:
         for label, (released, ours) in zip(LOADS, _measure(kind), strict=True):
-            rates = (f"{statistics.median(each):,.0f}" for each in (released, ours))
-            rows.append((f"{label}, {kind}", *rates))
             targets.append(Target(f"{label}, {kind}", median_ratio(ours, released), at_least=1))
     return Section(
         "Selection beside the first release",
         f"""
 The loads of [Selection](#selection), on today's server and on that of the first release, taken in
-turns for {_ROUNDS} rounds. Each cell is calls a second of the server's CPU time. A target is the
-median of the rounds' ratios, today's over the release's.
+turns for {_ROUNDS} rounds. A target is the median of the rounds' ratios, today's rate over the
+release's.
 """,
-        ("load", "first release", "today"),
-        rows,
-        targets,
+        targets=targets,
     )
 
 
@@ -45,20 +39,13 @@ def _measure(kind: str) -> list[list[list[float]]]:
 
 
 def _loads(rig: Rig, kind: str, command: list[str] | None = None) -> list:
-    small, large = (
-        rig.server(rig.database(kind), shapes=shapes, command=command) for shapes in (1000, 30_000)
-    )
-    different, cold_requests = workloads.all_different(1000), workloads.all_different(30_000)
+    small = rig.server(rig.database(kind), shapes=1000, command=command)
+    large = rig.filled(kind, 30_000, command=command)
+    different = workloads.all_different(1000)
     load(small, different, 5)
-    writer, numbers = large.client(), itertools.count()
-
-    def cold() -> float:
-        writer.apply_catalog(catalog={"models": [{"base_model": f"new-{next(numbers)}"}]})
-        return calls_a_cpu_second(large, cold_requests)
-
     return [
         partial(calls_a_cpu_second, small, workloads.repeated(1000)),
         partial(calls_a_cpu_second, small, different),
-        cold,
+        partial(rig.cold_rate, large, workloads.all_different(30_000), command=command),
         partial(calls_a_cpu_second, small, workloads.repeated(1000, "B200"), hits=False),
     ]

@@ -39,7 +39,7 @@ class Section:
     def markdown(self) -> str:
         parts = [f"## {self.title}", self.method.strip()]
         if self.rows:
-            parts.append(_table(self.columns, self.rows))
+            parts.append(table(self.columns, self.rows))
         if self.targets:
             rows = [
                 (
@@ -50,7 +50,7 @@ class Section:
                 )
                 for target in self.targets
             ]
-            parts.append(_table(("target", "measured", "bound", "met"), rows))
+            parts.append(table(("target", "measured", "bound", "met"), rows))
         return "\n\n".join(parts) + "\n"
 
 
@@ -60,7 +60,7 @@ def measure(name: str) -> list[Section]:
     return [sections] if isinstance(sections, Section) else sections
 
 
-def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [columns, ["---"] * len(columns), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

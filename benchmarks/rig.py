@@ -5,10 +5,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import urllib.request
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,6 +61,21 @@ class Rig(ExitStack):
             server.client().apply_catalog(catalog=workloads.catalog(shapes))
         return server
 
+    def cold_rate(self, database: str, requests: Iterator[bytes], **options) -> float:
+        """Calls a CPU second of a new server, which has served only misses for an unknown model."""
+        server = self.server(database, **options)
+        load(server, workloads.unknown_model(), 0.3)
+        try:
+            return calls_a_cpu_second(server, requests)
+        finally:
+            server.stop()
+
+    def filled(self, kind: str, shapes: int, **options) -> str:
+        """A database with so many shapes, and no server."""
+        server = self.server(self.database(kind), shapes=shapes, **options)
+        server.stop()
+        return server.database
+
     def peer(self, kind: str, argument: object) -> Peer:
         command = [sys.executable, "-m", "benchmarks.peer_servers", kind, str(argument)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -106,6 +124,26 @@ def calls_a_cpu_second(server, requests, seconds=SECONDS, *, hits=True, headers=
     if tally.failure_latencies if hits else tally.latencies:
         raise AssertionError(f"calls did not all {'hit' if hits else 'miss'}")
     return tally.calls / spent
+
+
+@contextmanager
+def meanwhile(work: Callable[[], object], interval: float = 0) -> Iterator[None]:
+    """Start `work` every `interval` seconds while the block runs. Raises what it raises."""
+    done = threading.Event()
+
+    def repeat() -> None:
+        for due in itertools.count(time.monotonic(), interval):
+            if done.wait(max(due - time.monotonic(), 0)):
+                return
+            work()
+
+    with ThreadPoolExecutor(1) as thread:
+        repeating = thread.submit(repeat)
+        try:
+            yield
+        finally:
+            done.set()
+            repeating.result()
 
 
 def in_turns(*measures: Callable[[], float], rounds: int = ROUNDS) -> list[list[float]]:

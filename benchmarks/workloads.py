@@ -64,3 +64,7 @@ def all_different(shapes: int, seed: int = 0) -> Iterator[bytes]:
 
 def repeated(shapes: int, accelerator: str = "") -> Iterator[bytes]:
     return itertools.cycle(list(itertools.islice(drawn(shapes, 0, accelerator), 200)))
+
+
+def unknown_model() -> Iterator[bytes]:
+    return itertools.repeat(SelectShapeRequest(base_model="bench/unknown").SerializeToString())

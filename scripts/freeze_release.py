@@ -13,6 +13,7 @@ from tests.support.catalogs import RUN, apply, selected, shape, shape_name, snap
 from tests.support.postgres import Postgres
 from tests.support.servers import LocalServer, Loop
 from trainshape.client import NoTrainingConfiguration
+from trainshape.data import packaged_models
 from trainshape.manifest import dump
 from trainshape.store.database import Database
 from trainshape.store.schema import copy_catalog, migrate
@@ -62,10 +63,48 @@ def populate(client) -> None:
         ended = {"run_id": outcome.lower(), "outcome": outcome, "max_seq_len": length}
         speed = {"tokens_per_second_per_accelerator": 0.1}
         client.report_run(run=run | ended | speed, update_catalog=True)
+    _populate_recipes_and_owners(client)
     selected(client, "acme/tuned", account="acme", alternative_accelerator_types=["H100", "x1"])
     selected(client, "x", allow_compatible=True, model={**model, "base_model": ""})
     with suppress(NoTrainingConfiguration):
         selected(client, lora_rank=8, ranking="SMALLEST_CONTEXT")
+
+
+def _populate_recipes_and_owners(client) -> None:
+    facts = packaged_models()["deepseek-ai/DeepSeek-V3"].stated()
+    recipe = {
+        "framework": "megatron",
+        "data_sharding": "ZERO1",
+        "optimizer": "ADAM",
+        "activation_checkpointing": "FULL",
+        "offload_optimizer": False,
+        "micro_batch_size": 1,
+        "global_batch_size": 512,
+        "max_lora_rank": 16,
+        "pipeline_layers": [30, 31],
+    }
+    lora = shape(
+        "own/lora",
+        public=False,
+        base_model="own/moe",
+        trainer_mode="LORA_TRAINER",
+        accelerator_type="ACME_X2",
+        node_count=16,
+        trainer_sharding_scheme={"pipeline_parallelism": 2, "expert_parallelism": 64},
+        recipe=recipe,
+    )
+    accelerator = {
+        "accelerator_type": "ACME_X2",
+        "vendor": "NVIDIA",
+        "memory_gb": 192,
+        "usable_memory_mib": 190_000,
+        "precisions": ["BF16", "FP8"],
+        "slurm_gres": "x2",
+        "slurm_constraint": "fast",
+        "node_selector": {"example.com/gpu": "x2"},
+    }
+    model = facts | {"base_model": "own/moe", "account": "own"}
+    apply(client, lora, models=[model], accelerators=[accelerator])
 
 
 def main() -> None:

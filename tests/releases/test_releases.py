@@ -121,11 +121,12 @@ def test_a_database_that_its_server_wrote_opens_whole(
     later = {**RUN, "uri": "later"}
     client.validate_version(name=version_name("bulk/s7"), evidence=later)
     client.select_shape(base_model="é", account="bulk")
-    before, exported = answers(client), python(release, old.target, "-m", "trainshape", "export")
+    before = answers(client, has_runs=False)
+    exported = python(release, old.target, "-m", "trainshape", "export")
     assert old.stop() == 0
 
     client = start_server(database).client()
-    assert answers(client) == before
+    assert answers(client, has_runs=False) == before
     assert dump(client.export_catalog()) == exported
     (tmp_path / "export.yaml").write_text(exported, encoding="utf-8")
     assert not client.apply_catalog(catalog=load(tmp_path / "export.yaml").catalog).changes

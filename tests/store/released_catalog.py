@@ -9,14 +9,14 @@ NOW = 1_767_225_600_000_000
 """The clock stands still on 2026-01-01, so that the stored demand never expires."""
 
 
-def answers(client):
+def answers(client, *, has_runs=True):
     lists = ("versions", "models", "events", "demand")
     found = {name: list(map(MessageToDict, getattr(client, f"list_{name}")())) for name in lists}
     # The list of accelerators also has those that a release packages, so compare what is stored.
     found["accelerators"] = list(map(MessageToDict, client.export_catalog().catalog.accelerators))
     found["runs"] = [
         MessageToDict(run)
-        for version in client.list_versions()
+        for version in (client.list_versions() if has_runs else ())
         for run in client.list_runs(parent=version.name)
     ]
     found["replays"] = [

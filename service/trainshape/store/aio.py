@@ -20,7 +20,9 @@ _Result = TypeVar("_Result")
 # So an apply may take a minute, and a frozen database still shows within 5 s.
 _LIVENESS_CHECK_SECONDS = 1.0
 # The pause between reads of the revision, so that on a busy server more calls share each read.
+# A lone caller has nobody to share with, so it gets none.
 _HEAD_PAUSE_SECONDS = 0.002
+_PASSES_TO_NEXT_CALL = 6
 
 
 class Lane(Enum):
@@ -162,8 +164,15 @@ class AsyncDatabase:
                     waiter.set_result(outcome)
                 else:
                     waiter.set_exception(outcome)
-            await asyncio.sleep(_HEAD_PAUSE_SECONDS)
+            if len(waiters) > 1 or await self._is_another_call_waiting():
+                await asyncio.sleep(_HEAD_PAUSE_SECONDS)
         self._reading = None
+
+    async def _is_another_call_waiting(self) -> bool:
+        """gRPC hands over a call that it already holds sooner than a caller can send its next."""
+        for _ in range(_PASSES_TO_NEXT_CALL):
+            await asyncio.sleep(0)
+        return bool(self._waiting)
 
 
 class _CancellableWork(Generic[_Result]):

@@ -5,6 +5,8 @@ import functools
 from trainshape.domain.demand import Demand
 from trainshape.domain.errors import InvalidArgument, Reason, check_not_negative
 from trainshape.domain.jobs import Job, SelectionRequest, check_job
+from trainshape.domain.versions import Version
+from trainshape.selection.constraints import Match
 from trainshape.selection.diagnosis import Explanation
 from trainshape.selection.ranking import Answer
 from trainshape.v1 import selection_pb2 as pb
@@ -49,6 +51,23 @@ def write_answer(answer: Answer, max_alternatives: int, request_id: str) -> pb.S
     for choice in answer.choices[1 : 1 + max_alternatives]:
         response.alternatives.append(_winning_version(choice.version))
     return response
+
+
+def serialize_answer(answer: Answer, max_alternatives: int, request_id: str) -> bytes:
+    """The bytes of `write_answer`, quicker: messages that are joined read as one."""
+    if max_alternatives:
+        return write_answer(answer, max_alternatives, request_id).SerializeToString()
+    version, match, _ = answer.choices[0]
+    rest = pb.SelectShapeResponse(revision=answer.revision, request_id=request_id)
+    if answer.stale:
+        rest.stale = True
+    return _serialized_choice(version, match) + rest.SerializeToString()
+
+
+@functools.lru_cache(maxsize=4096)
+def _serialized_choice(version: Version, match: Match) -> bytes:
+    found = pb.SelectShapeResponse.Match.ValueType(match)
+    return pb.SelectShapeResponse(version=write_version(version), match=found).SerializeToString()
 
 
 def write_explanation(

@@ -13,7 +13,13 @@ from trainshape.store.aio import AsyncDatabase, Lane
 from trainshape.store.database import Session
 from trainshape.store.reader import Reader
 from trainshape.v1 import selection_pb2 as pb
-from trainshape.wire.selection import read_selection, write_answer, write_demand, write_explanation
+from trainshape.wire.selection import (
+    read_selection,
+    serialize_answer,
+    write_answer,
+    write_demand,
+    write_explanation,
+)
 
 
 class SelectionService:
@@ -30,10 +36,10 @@ class SelectionService:
         self._clock = clock
 
     @rpc(Role.READER, "account", parse=read_selection)
-    async def select_shape(self, request: SelectionRequest, call: Call) -> pb.SelectShapeResponse:
+    async def select_shape(self, request: SelectionRequest, call: Call) -> bytes:
         job, max_alternatives, max_staleness = request
         (answer,) = await self._selector.select([job], call.request_id, max_staleness)
-        return write_answer(answer, max_alternatives, call.request_id)
+        return serialize_answer(answer, max_alternatives, call.request_id)
 
     @rpc(Role.READER, "requests.account")
     async def batch_select_shapes(
