@@ -21,8 +21,8 @@ from trainshape.client import (
     NoTrainingConfiguration,
     PlanJobResponse,
     SelectShapeRequest,
+    outcome_of,
 )
-from trainshape.files.logs import outcome_of
 
 TRAINER = Path(__file__).resolve().with_name("train.py")
 

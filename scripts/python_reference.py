@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from trainshape.v1 import messages
 from trainshape.wire.rpcs import SERVICES, snake_case
 
-MODULES = ("client", "manifest", "slots", "launch", "batching", "unshard")
+MODULES = ("client", "manifest", "slots", "launch", "jobfiles", "batching", "unshard")
 _RPCS = {snake_case(method.name): method for service in SERVICES for method in service.methods}
 _WIDTH = 100
 

@@ -1,5 +1,8 @@
 """PlanJob, whatever the format: which shape it plans, for whom, and what it refuses."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 
 from tests.support.catalogs import H100, MODEL, apply, refused, shape, version_name
@@ -149,3 +152,13 @@ def test_stating_a_sites_names_keeps_the_rest_of_a_known_accelerator(client, nam
         assert not apply(client, accelerators=[entry]).warnings
         assert listed() == expected
         assert not gres or not apply(client, accelerators=[entry]).changes
+
+
+def test_the_example_backend_reports_a_run_from_its_log(client, tmp_path):
+    backend = runpy.run_path(Path(__file__).parents[2] / "examples/submit_job.py")
+    apply(client, shape("a"))
+    log = tmp_path / "slurm-7.out"
+    log.write_text("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n")
+    backend["report"](client, version_name("a"), "7", log, 1, 4000)
+    (run,) = client.list_runs(parent=version_name("a"))
+    assert (run.run_id, run.outcome, run.max_seq_len) == ("7", run.OUT_OF_MEMORY, 4000)

@@ -27,6 +27,7 @@ from trainshape.domain.errors import (
     Unavailable,
     Violation,
 )
+from trainshape.files.logs import LogOutcome, outcome_of
 from trainshape.v1 import messages
 from trainshape.v1.messages import *  # noqa: F403
 
@@ -39,6 +40,7 @@ __all__ = [
     "FailedPrecondition",
     "Internal",
     "InvalidArgument",
+    "LogOutcome",
     "NoTrainingConfiguration",
     "NotFound",
     "PermissionDenied",
@@ -49,5 +51,6 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
     "Violation",
+    "outcome_of",
 ]
 __all__ += messages.__all__
