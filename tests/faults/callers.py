@@ -21,13 +21,17 @@ _REVISIONS_A_GROUP = 25
 class Callers:
     """They run while the block does. `history` is complete after it."""
 
-    def __init__(self, targets, seed, readers=1):
-        """Each replica gets two writers, which read too, and this many `readers`."""
+    def __init__(self, targets, seed, readers=0, pause=0):
+        """Each replica gets two writers, which read too, and this many `readers`.
+
+        Writers rest for `pause` seconds on average, which leaves time for the cheaper reads.
+        """
         self.history = h.History(watches=[[] for _ in targets])
         self.answered = 0
         """About how many calls have not failed; never more."""
         self._seed = seed
         self._readers = readers
+        self._pause = pause
         self._clients = [Client(target, retries=0) for target in targets]
         self._acknowledged = Counter()
         self._newest = 0
@@ -106,11 +110,12 @@ class Callers:
             # A report may be sent again, and is still stored once.
             if isinstance(call.request, h.Report) and rng.random() < 0.3:
                 self._call(other, call.request)
+            time.sleep(rng.uniform(0, 2 * self._pause))
 
     def _read(self, replica, rng):
         """Groups that are being written, and earlier ones, whose rows a cache may have kept."""
         while not self._stopping.is_set():
-            group = max(0, self._newest // _REVISIONS_A_GROUP + rng.randint(-3, 1))
+            group = max(0, self._newest // _REVISIONS_A_GROUP + rng.randint(-4, 0))
             select = h.Select(group, rng.randrange(h.GROUP_SIZE))
             if self._call(self._clients[replica], select).outcome in h.FAILURES:
                 time.sleep(0.05)

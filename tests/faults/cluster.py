@@ -4,11 +4,15 @@ import itertools
 import time
 from collections import Counter
 
+import psutil
+
+from tests.faults.probes import suspended, writes_held_up
 from tests.support.ports import free_port
 from tests.support.servers import ServerProcess
 
 _FREEZE_SECONDS = 4.5
 """Long enough for servers to give up on the calls that they had."""
+_PAUSE_SECONDS = 1
 
 
 class Cluster:
@@ -36,9 +40,11 @@ class Cluster:
     def faults(self):
         """Each one returns when all that it stopped is running again."""
         of_servers = [self.kill_one, self.terminate_one, self.kill_all]
+        of_servers += [self.pause_one, self.hold_up_writes]
         if not self._postgres:
             return of_servers
         of_database = [self.crash_database, self.freeze_database, self.fail_over]
+        of_database.append(self.cut_connections)
         return [*of_servers, *of_database, self.crash_pooler, self.freeze_pooler]
 
     def kill_one(self):
@@ -51,6 +57,23 @@ class Cluster:
         index = next(self._turns)
         assert self._replicas[index].stop() == 0, self._replicas[index].log_text()
         self._kill(index)
+
+    def pause_one(self):
+        """It wakes with a cache that is several revisions old."""
+        with suspended([psutil.Process(self._replicas[next(self._turns)].process.pid)]):
+            time.sleep(_PAUSE_SECONDS)
+
+    def hold_up_writes(self):
+        with writes_held_up(
+            self._postgres.primary.url("postgres") if self._postgres else self._urls[0]
+        ):
+            time.sleep(_PAUSE_SECONDS)
+
+    def cut_connections(self):
+        self._postgres.primary.ask(
+            "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity"
+            " WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+        )
 
     def crash_database(self):
         self._postgres.primary.stop()

@@ -38,7 +38,7 @@ def soak(database, options):
         replicated() if database == "PostgreSQL" else nullcontext() as postgres,
     ):
         cluster = Cluster(Path(folder), postgres)
-        with cluster, Callers(cluster.targets, options.seed) as callers:
+        with cluster, Callers(cluster.targets, options.seed, readers=2, pause=0.3) as callers:
             callers.wait_for_writes(10)
             if postgres and options.lose_writes:
                 postgres.let_standby_lag()
@@ -49,7 +49,7 @@ def soak(database, options):
                 fault, began = rng.choice(cluster.faults), time.monotonic()
                 fault()
                 faults[fault.__name__.replace("_", " ")] += 1
-                callers.wait_for_writes(rng.randint(5, 30))
+                callers.wait_for_writes(rng.randint(2, 6))
                 if (took := time.monotonic() - began) > _SLOW_SECONDS:
                     print(f"{database}: {fault.__name__} took {took:.0f} s", file=sys.stderr)
                 # So the operations are spread between the faults.

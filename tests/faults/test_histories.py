@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 def test_on_sqlite(tmp_path):
     cluster = Cluster(tmp_path)
-    run_through(cluster, cluster.faults)
+    run_through(cluster, [cluster.kill_one, cluster.terminate_one, cluster.kill_all])
 
 
 def test_on_postgresql(tmp_path, pgbouncer_installed):
@@ -25,7 +25,7 @@ def test_on_postgresql(tmp_path, pgbouncer_installed):
 
 
 def run_through(cluster, faults):
-    with cluster, Callers(cluster.targets, seed=0, readers=0) as callers:
+    with cluster, Callers(cluster.targets, seed=0) as callers:
         callers.wait_for_writes(15)
         for fault in faults:
             fault()
