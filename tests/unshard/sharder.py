@@ -29,6 +29,8 @@ class _Dim:
     parts: list | None = None
     """The extents of fused parts."""
     sequences: list | None = None
+    stored_order: list | None = None
+    """For parts that repeat in groups: the entries in the order that is cut."""
 
 
 def random_job(random):
@@ -53,11 +55,15 @@ def random_job(random):
     shape = [dim.extent for dim in dims]
     padded = numbers.permutation(math.prod(shape)).reshape(shape)
     for dim in dims:
-        if dim.extent and not dim.parts and random.random() < 0.3:
+        if dim.extent and dim.name not in options["fused_parts"] and random.random() < 0.3:
             options["true_sizes"][dim.name] = random.randint(1, dim.extent)
     full = padded[tuple(slice(options["true_sizes"].get(dim.name)) for dim in dims)]
 
-    held = [({}, padded)]
+    stored = padded
+    for index, dim in enumerate(dims):
+        if dim.stored_order:
+            stored = stored.take(dim.stored_order, axis=index)
+    held = [({}, stored)]
     for index, dim in enumerate(dims):
         held = [
             (place | more, tensor.take(np.array(entries, int), axis=index))
@@ -94,6 +100,15 @@ def _plain_dim(random, name, axes, options, may_zigzag):
         options["fused_parts"][name] = [weight * 64 for weight in weights]
         heads = random.randint(1, 5)
         return _Dim(name, uses, heads * sum(weights), parts=[heads * w for w in weights])
+    if random.random() < 0.2:
+        weights = [random.randint(1, 3) for _ in range(random.randint(1, 3))]
+        groups = random.randint(1, 4)
+        options["fused_parts"][name] = {"weights": weights, "groups": groups}
+        parts = np.split(
+            np.arange(groups * sum(weights)), groups * np.cumsum(weights[:-1], dtype=int)
+        )
+        order = np.concatenate([part.reshape(groups, -1) for part in parts], axis=1).ravel()
+        return _Dim(name, uses, len(order), stored_order=order.tolist())
     return _Dim(name, uses, random.randint(0, 9))
 
 

@@ -29,7 +29,7 @@ def test_the_jobs_cover_every_kind_of_step(jobs):
         for job in jobs
         for step in plan_unshard(job.dims, job.ranks, **job.options).steps
     )
-    assert set(kinds) == {(op, False, False) for op in Op} | {
+    assert set(kinds) == {(op, op is Op.REGROUP, False) for op in Op} | {
         (Op.CONCAT, True, False),
         (Op.CONCAT, False, True),
         (Op.ZIGZAG_CONCAT, False, True),

@@ -35,11 +35,16 @@ def _tree(steps: Sequence[Step], index: int, place: str, maximum: int) -> Tree:
 def _label(step: Step) -> str:
     if step.op is Op.TRIM:
         return f"TRIM {step.dim_name} to {step.size}"
+    if step.op is Op.REGROUP:
+        weights = _numbers(step.part_weights, ":")
+        return f"REGROUP {step.dim_name} from {step.part_groups} groups of {weights}"
     label = f"{step.op.name} over {step.axis}"
     if step.dim_name:
         label += f" along {step.dim_name}"
     if step.part_weights:
         label += f", in parts of {_numbers(step.part_weights, ':')}"
+    if step.part_copies:
+        label += f", with {_numbers(step.part_copies, ':')} copies"
     if step.sequence_lengths:
         label += f", in sequences of {_numbers(step.sequence_lengths, ', ')}"
     return label

@@ -47,6 +47,10 @@ def parse_dims(text: str) -> Layout:
     return _Parser(text).layout()
 
 
+def is_axis_name(text: str) -> bool:
+    return text.isascii() and text.isidentifier() and text not in _KEYWORDS
+
+
 class _Parser:
     """Recursive descent, looking at one token and at whether whitespace came before it."""
 

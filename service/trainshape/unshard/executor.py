@@ -7,17 +7,19 @@ from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
-from trainshape.domain.errors import InvalidArgument, Reason, quote
+from trainshape.domain.errors import InvalidArgument, Reason
 from trainshape.unshard import frameworks
+from trainshape.unshard.parts import Fused
 from trainshape.unshard.planner import plan_unshard
-from trainshape.unshard.plans import Op, Plan, Step
+from trainshape.unshard.plans import Op, Plan, Step, describe
 from trainshape.unshard.ranks import Rank
-from trainshape.unshard.segments import Runs, place_inputs, whole
+from trainshape.unshard.replicas import check_equal
+from trainshape.unshard.segments import Runs, place_groups, place_inputs, whole
 from trainshape.unshard.tensors import Joined, Shard, Summed, Tensor, accumulator_for
 
 T = TypeVar("T")
 
-_ALONG_A_DIM = (Op.CONCAT, Op.ZIGZAG_CONCAT, Op.TRIM)
+_ALONG_A_DIM = (Op.CONCAT, Op.ZIGZAG_CONCAT, Op.TRIM, Op.REGROUP)
 
 
 class _Response(Protocol):
@@ -31,7 +33,7 @@ def unshard(
     shards: Sequence[T] | Mapping[int, T],
     *,
     sequence_lengths: Sequence[int] = (),
-    fused_parts: Mapping[str, Sequence[int]] | None = None,
+    fused_parts: Mapping[str, Fused] | None = None,
     true_sizes: Mapping[str, int] | None = None,
 ) -> T:
     """Rebuild a tensor in one call: `plan_unshard`, then `execute`."""
@@ -62,17 +64,24 @@ def execute(plan: Plan | _Response, shards: Sequence[T] | Mapping[int, T]) -> T:
     if not isinstance(plan, Plan):
         plan = Plan(tuple(map(_read_step, plan.steps)))
     tensors = _read_shards(shards, _count_shards(plan), plan.ndim)
-    dtype = tensors[0].dtype
-    is_float = accumulator_for(dtype).kind != "i"
     # Infinities and NaNs are values like any other here.
     with np.errstate(over="ignore", invalid="ignore"):
-        for step in plan.steps:
-            try:
-                tensors = _run(step, tensors)
-            except InvalidArgument as error:
-                raise InvalidArgument(error.reason, f"{_describe(step)}: {error}") from None
-        full = tensors[0].copy(dtype if is_float else tensors[0].dtype)
-    return cast(T, frameworks.like(shards[0], full))
+        full, dtype = assemble(plan, tensors)
+        return cast(T, frameworks.like(shards[0], full.copy(dtype)))
+
+
+def assemble(
+    plan: Plan, tensors: Sequence[Tensor], *, compare_copies: bool = True
+) -> tuple[Tensor, np.dtype[Any]]:
+    """The full tensor, not yet copied together, and the dtype to copy it as."""
+    dtype = tensors[0].dtype
+    is_float = accumulator_for(dtype).kind != "i"
+    for step in plan.steps:
+        try:
+            tensors = _run(step, tensors, compare_copies)
+        except InvalidArgument as error:
+            raise InvalidArgument(error.reason, f"{describe(step)}: {error}") from None
+    return tensors[0], dtype if is_float else tensors[0].dtype
 
 
 def _read_step(message: Any) -> Step:
@@ -87,6 +96,8 @@ def _read_step(message: Any) -> Step:
         part_weights=tuple(message.part_weights),
         sequence_lengths=tuple(message.sequence_lengths),
         size=message.size,
+        part_copies=tuple(message.part_copies),
+        part_groups=message.part_groups,
     )
 
 
@@ -96,17 +107,32 @@ def _count_shards(plan: Plan) -> int:
     for step in reversed(plan.steps):
         inputs = sorted(itertools.chain.from_iterable(step.groups))
         if len(step.groups) != count or not all(step.groups) or inputs != list(range(len(inputs))):
-            message = f"{_describe(step)}: steps must use each tensor once, and leave one"
+            message = f"{describe(step)}: steps must use each tensor once, and leave one"
             raise InvalidArgument(Reason.INVALID_PLAN, message)
         if (
             min(step.part_weights, default=1) < 1
             or min(step.sequence_lengths, default=0) < 0
             or (step.op is Op.TRIM and (step.size < 1 or len(inputs) != count))
+            or (step.op is Op.REGROUP and (not _has_groups(step) or len(inputs) != count))
+            or (step.part_copies and not _copies_fit(step))
         ):
-            message = f"{_describe(step)}: a weight, length, size or group is out of range"
+            message = f"{describe(step)}: a weight, length, size or group is out of range"
             raise InvalidArgument(Reason.INVALID_PLAN, message)
         count = len(inputs)
     return count
+
+
+def _has_groups(step: Step) -> bool:
+    return step.part_groups > 0 and bool(step.part_weights)
+
+
+def _copies_fit(step: Step) -> bool:
+    return (
+        step.op is Op.CONCAT
+        and len(step.part_copies) == len(step.part_weights)
+        and min(step.part_copies) > 0
+        and not any(len(group) % copies for group in step.groups for copies in step.part_copies)
+    )
 
 
 def _read_shards(
@@ -132,7 +158,7 @@ def _read_shards(
     ]
 
 
-def _run(step: Step, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _run(step: Step, tensors: Sequence[Tensor], compare_copies: bool) -> list[Tensor]:
     groups = [[tensors[index] for index in group] for group in step.groups]
     dim = step.dim or 0
     if step.op in _ALONG_A_DIM and not 0 <= dim < len(tensors[0].shape):
@@ -140,6 +166,8 @@ def _run(step: Step, tensors: Sequence[Tensor]) -> list[Tensor]:
     for group in groups:
         _check_shapes(group, free_dim=dim if step.op is Op.CONCAT else None)
     match step.op:
+        case Op.CONCAT if step.part_copies:
+            return [_join_copies(step, group, dim, compare_copies) for group in groups]
         case Op.CONCAT | Op.ZIGZAG_CONCAT:
             # Most groups have the same extents, and packed ones have many runs.
             place = functools.cache(functools.partial(place_inputs, step))
@@ -150,6 +178,11 @@ def _run(step: Step, tensors: Sequence[Tensor]) -> list[Tensor]:
             return [_pick(group) for group in groups]
         case Op.TRIM:
             return [_trim(tensor, dim, step.size) for (tensor,) in groups]
+        case Op.REGROUP:
+            return [
+                Joined([tensor], [place_groups(step, tensor.shape[dim])], dim, tensor.shape[dim])
+                for (tensor,) in groups
+            ]
 
 
 def _check_shapes(group: Sequence[Tensor], free_dim: int | None) -> None:
@@ -171,6 +204,24 @@ def _join(
     return Joined(group, place(extents), dim, sum(extents))
 
 
+def _join_copies(step: Step, group: Sequence[Tensor], dim: int, compare: bool) -> Tensor:
+    placed = place_inputs(step, [tensor.shape[dim] for tensor in group])
+    kept: list[list[tuple[int, int, int]]] = [[] for _ in group]
+    for part, copies in enumerate(step.part_copies):
+        for index, tensor in enumerate(group):
+            start, stop, _ = run = placed[index][part]
+            if not index % copies:
+                kept[index].append(run)
+            elif compare:
+                first = group[index - index % copies]
+                check_equal(
+                    first.slice(dim, start, stop).values(),
+                    tensor.slice(dim, start, stop).values(),
+                    f"the copies of part {part} from ranks {first.rank} and {tensor.rank}",
+                )
+    return Joined(group, kept, dim, sum(stop - start for runs in kept for start, stop, _ in runs))
+
+
 def _trim(tensor: Tensor, dim: int, size: int) -> Tensor:
     if size > tensor.shape[dim]:
         raise _invalid(f"the true size is {size}, but the shards hold only {tensor.shape[dim]}")
@@ -181,23 +232,10 @@ def _pick(replicas: Sequence[Tensor]) -> Tensor:
     first = replicas[0]
     expected = first.values()
     for other in replicas[1:]:
-        found = other.values()
-        differs = expected != found
-        if differs.any() and (differs := differs & ~(np.isnan(expected) & np.isnan(found))).any():
-            index = tuple(map(int, np.unravel_index(differs.argmax(), first.shape)))
-            raise InvalidArgument(
-                Reason.REPLICA_MISMATCH,
-                f"the replicas from ranks {first.rank} and {other.rank} differ in "
-                f"{np.count_nonzero(differs)} of {expected.size} entries, first at {list(index)}: "
-                f"{expected[index].item()} and {found[index].item()}",
-            )
+        check_equal(
+            expected, other.values(), f"the replicas from ranks {first.rank} and {other.rank}"
+        )
     return Shard(expected, first.rank)
-
-
-def _describe(step: Step) -> str:
-    axis = f" over {quote(step.axis)}" if step.axis else ""
-    dim = f" along {quote(step.dim_name)}" if step.dim_name else ""
-    return f"{step.op.name}{axis}{dim}"
 
 
 def _invalid(message: str) -> InvalidArgument:

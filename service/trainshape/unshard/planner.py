@@ -1,11 +1,13 @@
 """Turns a layout and a list of ranks into a plan."""
 
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 
 from trainshape.domain.errors import InvalidArgument, Reason, limit_exceeded, quote
 from trainshape.unshard.dims import Dim, Use, parse_dims
 from trainshape.unshard.grid import group_ranks
+from trainshape.unshard.parts import Fused, FusedParts, read_parts
 from trainshape.unshard.plans import Op, Plan, Step
 from trainshape.unshard.ranks import Axis, Rank, read_axes
 
@@ -13,6 +15,7 @@ MAX_SEQUENCES = 1_048_576
 MAX_PARTS = 65_536
 
 _LARGEST = 2**63 - 1
+_NOT_FUSED = FusedParts(())
 
 
 def plan_unshard(
@@ -20,7 +23,7 @@ def plan_unshard(
     ranks: Sequence[Rank],
     *,
     sequence_lengths: Sequence[int] = (),
-    fused_parts: Mapping[str, Sequence[int]] | None = None,
+    fused_parts: Mapping[str, Fused] | None = None,
     true_sizes: Mapping[str, int] | None = None,
 ) -> Plan:
     """Plan how to rebuild a tensor. The plan holds for every tensor with this layout.
@@ -31,19 +34,27 @@ def plan_unshard(
         sequence_lengths: The padded length of each packed sequence. Zigzag cuts and cuts by `cp`
             then divide each sequence.
         fused_parts: The relative sizes of the parts in a dim, by its name: `{"qkv": [4, 1, 1]}`.
+            For groups or copies, a `FusedParts` or a mapping of its fields.
         true_sizes: The size of a dim without the padding at its end, by its name.
 
     Raises:
         ValueError: With a `reason` such as `INVALID_DIMS` or `MISSING_RANK`.
     """
     layout = parse_dims(dims)
-    _check_limits(sequence_lengths, fused_parts or {})
+    stated = {name: read_parts(parts) for name, parts in (fused_parts or {}).items()}
+    _check_limits(sequence_lengths, stated)
     axes = read_axes(ranks)
     undone: list[tuple[int | None, Use]] = [(None, use) for use in layout.declarations]
     undone += [(index, use) for index, dim in enumerate(layout.dims) for use in dim.uses[::-1]]
     groups = group_ranks([use.axis for _, use in undone], axes, len(ranks))
     lengths = _lengths_by_axis(layout.dims, axes, sequence_lengths)
-    weights = _weights_by_axis(layout.dims, axes, fused_parts or {}, lengths)
+    fused = _parts_by_dim(layout.dims, axes, stated, lengths)
+    sliced = {
+        use.axis: parts
+        for index, parts in fused.items()
+        for use in _real_cuts(layout.dims[index], axes)
+        if not parts.groups
+    }
 
     steps = [
         Step(
@@ -52,21 +63,34 @@ def plan_unshard(
             dim=index if use.cuts else None,
             dim_name=layout.dims[index].name if use.cuts and index is not None else "",
             groups=groups[use.axis],
-            part_weights=weights.get(use.axis, ()),
+            part_weights=tuple(sliced.get(use.axis, _NOT_FUSED).weights),
+            part_copies=tuple(sliced.get(use.axis, _NOT_FUSED).copies),
             sequence_lengths=lengths.get(use.axis, ()),
         )
         for index, use in undone
         if use.axis in groups
     ]
-    steps += _trims(layout.dims, true_sizes or {}, fused_parts or {})
+    steps += [
+        Step(
+            op=Op.REGROUP,
+            dim=index,
+            dim_name=layout.dims[index].name,
+            groups=((0,),),
+            part_weights=tuple(parts.weights),
+            part_groups=parts.groups,
+        )
+        for index, parts in sorted(fused.items())
+        if parts.groups > 1
+    ]
+    steps += _trims(layout.dims, true_sizes or {}, stated)
     return Plan(tuple(steps), ndim=len(layout.dims))
 
 
-def _check_limits(lengths: Sequence[int], fused_parts: Mapping[str, Sequence[int]]) -> None:
+def _check_limits(lengths: Sequence[int], fused_parts: Mapping[str, FusedParts]) -> None:
     if len(lengths) > MAX_SEQUENCES:
         message = f"A plan may have at most {MAX_SEQUENCES:,} sequence lengths"
         raise limit_exceeded(message)
-    if any(len(weights) > MAX_PARTS for weights in fused_parts.values()):
+    if any(max(len(each.weights), len(each.copies)) > MAX_PARTS for each in fused_parts.values()):
         message = f"A fused dim may have at most {MAX_PARTS:,} parts"
         raise limit_exceeded(message)
 
@@ -122,26 +146,50 @@ def _lengths_by_axis(
     return by_axis
 
 
-def _weights_by_axis(
+def _parts_by_dim(
     dims: Sequence[Dim],
     axes: Mapping[str, Axis],
-    fused_parts: Mapping[str, Sequence[int]],
+    fused_parts: Mapping[str, FusedParts],
     lengths: Mapping[str, object],
-) -> dict[str, tuple[int, ...]]:
+) -> dict[int, FusedParts]:
+    """The checked parts. None has both groups and copies, and copies that are all 1 are dropped."""
     reason = Reason.INVALID_FUSED_PARTS
-    by_axis = {}
-    for name in sorted(fused_parts):
-        dim = dims[_index_of(name, dims, reason)]
-        weights = _integers(fused_parts[name], 1, reason, f"A weight of {quote(name)}")
+    by_dim = {}
+    for name, stated in sorted(fused_parts.items()):
+        index = _index_of(name, dims, reason)
+        weights = _integers(stated.weights, 1, reason, f"A weight of {quote(name)}")
         if not weights:
             raise InvalidArgument(reason, f"The fused dim {quote(name)} has no weights")
-        for use in _real_cuts(dim, axes):
+        (groups,) = _integers([stated.groups], 0, reason, f"The number of groups of {quote(name)}")
+        copies = _integers(stated.copies, 1, reason, f"A number of copies of {quote(name)}")
+        if len(copies) not in (0, len(weights)):
+            message = f"{quote(name)} has {len(weights)} weights, but {len(copies)} copies"
+            raise InvalidArgument(reason, message)
+        cuts = _real_cuts(dims[index], axes)
+        for use in cuts:
             if use.op is Op.ZIGZAG_CONCAT or use.axis in lengths:
                 how = "by sequence" if use.axis in lengths else "in a zigzag"
                 message = f"{quote(name)} can't be fused: {quote(use.axis)} cuts it {how}"
                 raise InvalidArgument(reason, message)
-            by_axis[use.axis] = weights
-    return by_axis
+        if max(copies, default=1) > 1:
+            _check_copies(name, copies, groups, [axes[use.axis].size for use in cuts])
+            # Each rank lies within one group, so its slices come in the parts' own order.
+            by_dim[index] = FusedParts(weights, copies=copies)
+        else:
+            by_dim[index] = FusedParts(weights, groups)
+    return by_dim
+
+
+def _check_copies(name: str, copies: Sequence[int], groups: int, cuts: Sequence[int]) -> None:
+    reason = Reason.INVALID_FUSED_PARTS
+    if len(cuts) > 1:
+        raise InvalidArgument(reason, f"{quote(name)} has copies, so only one axis may cut it")
+    count = math.prod(cuts)
+    for each in copies:
+        if count % (each * max(groups, 1)):
+            within = f" in each of {groups} groups" if groups > 1 else ""
+            message = f"{quote(name)} is cut in {count}, which can't hold {each} copies{within}"
+            raise InvalidArgument(reason, message)
 
 
 def _trims(

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
+from trainshape.domain.errors import quote
+
 
 class Op(IntEnum):
     """What makes one tensor of a group. The numbers are those of `UnshardStep.Op` in the API."""
@@ -13,6 +15,7 @@ class Op(IntEnum):
     AVERAGE = 4
     PICK = 5
     TRIM = 6
+    REGROUP = 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +33,8 @@ class Step:
     part_weights: tuple[int, ...] = ()
     sequence_lengths: tuple[int, ...] = ()
     size: int = 0
+    part_copies: tuple[int, ...] = ()
+    part_groups: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,3 +44,9 @@ class Plan:
     steps: tuple[Step, ...]
     ndim: int | None = None
     """How many dims each shard must have, where that is known."""
+
+
+def describe(step: Step) -> str:
+    axis = f" over {quote(step.axis)}" if step.axis else ""
+    dim = f" along {quote(step.dim_name)}" if step.dim_name else ""
+    return f"{step.op.name}{axis}{dim}"

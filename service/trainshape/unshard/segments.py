@@ -1,11 +1,13 @@
 """Where each stretch of a joined tensor's inputs lands along the joined dim."""
 
 import bisect
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from trainshape.domain.errors import InvalidArgument, Reason
+from trainshape.unshard.parts import part_lengths
 from trainshape.unshard.plans import Op, Step
 
 Runs: TypeAlias = Sequence[tuple[int, int, int]]
@@ -19,8 +21,13 @@ def whole(extent: int) -> Runs:
 
 
 def place_inputs(step: Step, extents: Sequence[int]) -> list[Runs]:
-    """The runs of each input of a `CONCAT` or `ZIGZAG_CONCAT`, given their extents."""
+    """The runs of each input of a `CONCAT` or `ZIGZAG_CONCAT`, given their extents.
+
+    With `part_copies`, an input has one run a part, and copies land on the same entries.
+    """
     count = len(extents)
+    if step.part_copies:
+        return _place_copies(step, extents)
     lengths = {extent: _segment_lengths(step, extent, count) for extent in set(extents)}
     turns = [index for index, extent in enumerate(extents) if extent]
     divisor = 1
@@ -40,6 +47,40 @@ def place_inputs(step: Step, extents: Sequence[int]) -> list[Runs]:
             read[turn] += length
             written += length
     return list(runs)
+
+
+def _place_copies(step: Step, extents: Sequence[int]) -> list[Runs]:
+    if len(set(extents)) > 1:
+        raise _misfit(f"shards with copies are of one length, not {min(extents)} to {max(extents)}")
+    held = list(map(operator.mul, step.part_weights, step.part_copies))
+    runs: list[list[tuple[int, int, int]]] = [[] for _ in extents]
+    read = written = 0
+    for length, copies in zip(part_lengths(extents[0], held), step.part_copies, strict=True):
+        for index, own in enumerate(runs):
+            own.append((read, read + length, written + index // copies * length - read))
+        read += length
+        written += len(extents) // copies * length
+    return list(runs)
+
+
+def place_groups(step: Step, extent: int) -> Runs:
+    """The runs of the only input of a `REGROUP`."""
+    count = step.part_groups
+    if extent % count:
+        raise _misfit(f"{extent} entries do not divide into {count} groups")
+    lengths = part_lengths(extent // count, step.part_weights)
+    starts = [0, *itertools.accumulate(length * count for length in lengths)]
+    runs, read = [], 0
+    for group in range(count if extent else 0):
+        for start, length in zip(starts, lengths, strict=False):
+            runs.append((read, read + length, start + group * length - read))
+            read += length
+    return runs
+
+
+def invert(runs: Runs) -> Runs:
+    """The runs that move entries back."""
+    return sorted((start + shift, stop + shift, -shift) for start, stop, shift in runs)
 
 
 def compose(first: Runs, then: Runs) -> Runs:
@@ -66,11 +107,7 @@ def _segment_lengths(step: Step, extent: int, count: int) -> list[int]:
                 f"{extent}. List any padding at the end as a sequence"
             )
         return lengths
-    weights = step.part_weights or (1,)
-    total = sum(weights)
-    if any(extent * weight % total for weight in weights):
-        raise _misfit(f"{extent} entries do not divide in the proportions of the fused parts")
-    return [extent * weight // total for weight in weights] if extent else []
+    return part_lengths(extent, step.part_weights or (1,)) if extent else []
 
 
 def _misfit(problem: str) -> InvalidArgument:

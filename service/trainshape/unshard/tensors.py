@@ -5,6 +5,7 @@ copied once, straight into the result, however many axes cut the tensor.
 """
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -16,6 +17,9 @@ from trainshape.domain.errors import InvalidArgument, Reason
 from trainshape.unshard.segments import Runs, compose, whole
 
 Array: TypeAlias = NDArray[Any]
+
+# Small enough to stay in the cache from being filled to being used.
+BLOCK_BYTES = 2**20
 
 
 class Tensor(ABC):
@@ -41,6 +45,34 @@ class Tensor(ABC):
         for tensor, places in sorted(pieces, key=_corner):
             _write(tensor.values(), out, places)
         return out
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def slice(self, dim: int, start: int, stop: int) -> "Tensor":
+        return Joined([self], [[(start, stop, -start)]], dim, stop - start)
+
+    def blocks(self) -> Iterator[Array]:
+        """Consecutive blocks of rows. Rows that lie whole in a shard are not copied."""
+        if not (self.shape and self.nbytes):
+            yield self.values()
+            return
+        everything = [whole(extent) for extent in self.shape]
+        pieces = list(self.pieces(everything))
+        if all(
+            list(places[1:]) == everything[1:] and tensor.shape[1:] == self.shape[1:]
+            for tensor, places in pieces
+        ):
+            runs = [(run, tensor) for tensor, places in pieces for run in places[0]]
+            for (start, stop, _), tensor in sorted(runs, key=lambda each: each[0][0] + each[0][2]):
+                yield tensor.values()[start:stop]
+            return
+        # Each block visits every piece, so many pieces need larger blocks.
+        size = BLOCK_BYTES * -(-len(pieces) // 8)
+        rows = max(1, size * self.shape[0] // self.nbytes)
+        for start in range(0, self.shape[0], rows):
+            yield self.slice(0, start, min(start + rows, self.shape[0])).values()
 
 
 _Piece: TypeAlias = tuple[Tensor, Sequence[Runs]]

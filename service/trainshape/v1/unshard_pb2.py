@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from trainshape.v1 import mesh_pb2 as trainshape_dot_v1_dot_mesh__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btrainshape/v1/unshard.proto\x12\rtrainshape.v1\x1a\x18trainshape/v1/mesh.proto\"\xee\x02\n\x12PlanUnshardRequest\x12\x0c\n\x04\x64ims\x18\x01 \x01(\t\x12\"\n\x05ranks\x18\x02 \x03(\x0b\x32\x13.trainshape.v1.Rank\x12\x18\n\x10sequence_lengths\x18\x03 \x03(\x03\x12\x46\n\x0b\x66used_parts\x18\x04 \x03(\x0b\x32\x31.trainshape.v1.PlanUnshardRequest.FusedPartsEntry\x12\x44\n\ntrue_sizes\x18\x05 \x03(\x0b\x32\x30.trainshape.v1.PlanUnshardRequest.TrueSizesEntry\x1aL\n\x0f\x46usedPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.trainshape.v1.FusedParts:\x02\x38\x01\x1a\x30\n\x0eTrueSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x1d\n\nFusedParts\x12\x0f\n\x07weights\x18\x01 \x03(\x03\"@\n\x13PlanUnshardResponse\x12)\n\x05steps\x18\x01 \x03(\x0b\x32\x1a.trainshape.v1.UnshardStep\"\xde\x02\n\x0bUnshardStep\x12\x0c\n\x04\x61xis\x18\x01 \x01(\t\x12)\n\x02op\x18\x02 \x01(\x0e\x32\x1d.trainshape.v1.UnshardStep.Op\x12\x10\n\x03\x64im\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08\x64im_name\x18\x04 \x01(\t\x12\x30\n\x06groups\x18\x05 \x03(\x0b\x32 .trainshape.v1.UnshardStep.Group\x12\x14\n\x0cpart_weights\x18\x06 \x03(\x03\x12\x18\n\x10sequence_lengths\x18\x07 \x03(\x03\x12\x0c\n\x04size\x18\x08 \x01(\x03\x1a\x17\n\x05Group\x12\x0e\n\x06inputs\x18\x01 \x03(\x05\"a\n\x02Op\x12\x12\n\x0eOP_UNSPECIFIED\x10\x00\x12\n\n\x06\x43ONCAT\x10\x01\x12\x11\n\rZIGZAG_CONCAT\x10\x02\x12\x07\n\x03SUM\x10\x03\x12\x0b\n\x07\x41VERAGE\x10\x04\x12\x08\n\x04PICK\x10\x05\x12\x08\n\x04TRIM\x10\x06\x42\x06\n\x04_dimb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btrainshape/v1/unshard.proto\x12\rtrainshape.v1\x1a\x18trainshape/v1/mesh.proto\"\xee\x02\n\x12PlanUnshardRequest\x12\x0c\n\x04\x64ims\x18\x01 \x01(\t\x12\"\n\x05ranks\x18\x02 \x03(\x0b\x32\x13.trainshape.v1.Rank\x12\x18\n\x10sequence_lengths\x18\x03 \x03(\x03\x12\x46\n\x0b\x66used_parts\x18\x04 \x03(\x0b\x32\x31.trainshape.v1.PlanUnshardRequest.FusedPartsEntry\x12\x44\n\ntrue_sizes\x18\x05 \x03(\x0b\x32\x30.trainshape.v1.PlanUnshardRequest.TrueSizesEntry\x1aL\n\x0f\x46usedPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.trainshape.v1.FusedParts:\x02\x38\x01\x1a\x30\n\x0eTrueSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"=\n\nFusedParts\x12\x0f\n\x07weights\x18\x01 \x03(\x03\x12\x0e\n\x06groups\x18\x02 \x01(\x03\x12\x0e\n\x06\x63opies\x18\x03 \x03(\x03\"@\n\x13PlanUnshardResponse\x12)\n\x05steps\x18\x01 \x03(\x0b\x32\x1a.trainshape.v1.UnshardStep\"\x95\x03\n\x0bUnshardStep\x12\x0c\n\x04\x61xis\x18\x01 \x01(\t\x12)\n\x02op\x18\x02 \x01(\x0e\x32\x1d.trainshape.v1.UnshardStep.Op\x12\x10\n\x03\x64im\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08\x64im_name\x18\x04 \x01(\t\x12\x30\n\x06groups\x18\x05 \x03(\x0b\x32 .trainshape.v1.UnshardStep.Group\x12\x14\n\x0cpart_weights\x18\x06 \x03(\x03\x12\x18\n\x10sequence_lengths\x18\x07 \x03(\x03\x12\x0c\n\x04size\x18\x08 \x01(\x03\x12\x13\n\x0bpart_copies\x18\t \x03(\x03\x12\x13\n\x0bpart_groups\x18\n \x01(\x03\x1a\x17\n\x05Group\x12\x0e\n\x06inputs\x18\x01 \x03(\x05\"n\n\x02Op\x12\x12\n\x0eOP_UNSPECIFIED\x10\x00\x12\n\n\x06\x43ONCAT\x10\x01\x12\x11\n\rZIGZAG_CONCAT\x10\x02\x12\x07\n\x03SUM\x10\x03\x12\x0b\n\x07\x41VERAGE\x10\x04\x12\x08\n\x04PICK\x10\x05\x12\x08\n\x04TRIM\x10\x06\x12\x0b\n\x07REGROUP\x10\x07\x42\x06\n\x04_dimb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,13 +43,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PLANUNSHARDREQUEST_TRUESIZESENTRY']._serialized_start=391
   _globals['_PLANUNSHARDREQUEST_TRUESIZESENTRY']._serialized_end=439
   _globals['_FUSEDPARTS']._serialized_start=441
-  _globals['_FUSEDPARTS']._serialized_end=470
-  _globals['_PLANUNSHARDRESPONSE']._serialized_start=472
-  _globals['_PLANUNSHARDRESPONSE']._serialized_end=536
-  _globals['_UNSHARDSTEP']._serialized_start=539
-  _globals['_UNSHARDSTEP']._serialized_end=889
-  _globals['_UNSHARDSTEP_GROUP']._serialized_start=759
-  _globals['_UNSHARDSTEP_GROUP']._serialized_end=782
-  _globals['_UNSHARDSTEP_OP']._serialized_start=784
-  _globals['_UNSHARDSTEP_OP']._serialized_end=881
+  _globals['_FUSEDPARTS']._serialized_end=502
+  _globals['_PLANUNSHARDRESPONSE']._serialized_start=504
+  _globals['_PLANUNSHARDRESPONSE']._serialized_end=568
+  _globals['_UNSHARDSTEP']._serialized_start=571
+  _globals['_UNSHARDSTEP']._serialized_end=976
+  _globals['_UNSHARDSTEP_GROUP']._serialized_start=833
+  _globals['_UNSHARDSTEP_GROUP']._serialized_end=856
+  _globals['_UNSHARDSTEP_OP']._serialized_start=858
+  _globals['_UNSHARDSTEP_OP']._serialized_end=968
 # @@protoc_insertion_point(module_scope)

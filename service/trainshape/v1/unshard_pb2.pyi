@@ -92,9 +92,7 @@ class PlanUnshardRequest(_message.Message):
 
     @_builtins.property
     def fused_parts(self) -> _containers.MessageMap[_builtins.str, Global___FusedParts]:
-        """The dims that hold several parts end to end, such as Q, K and V, by dim name. Each shard has
-        a slice of every part.
-        """
+        """The dims that hold several parts end to end, such as Q, K and V, by dim name."""
 
     @_builtins.property
     def true_sizes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
@@ -119,23 +117,39 @@ Global___PlanUnshardRequest: _TypeAlias = PlanUnshardRequest  # noqa: Y015
 
 @_typing.final
 class FusedParts(_message.Message):
-    """The parts of a fused dim."""
+    """The parts of a fused dim. Without `groups`, each shard has a slice of every part. The result has
+    each part whole, one after another.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    COPIES_FIELD_NUMBER: _builtins.int
+    groups: _builtins.int
+    """If set, the parts repeat this many times along the dim, and the shards are consecutive pieces
+    of that. Megatron's QKV repeats once a query group.
+    """
     @_builtins.property
     def weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Their relative sizes, in order, each above 0; at most 65,536."""
+        """Their relative sizes in the full tensor, in order, each above 0; at most 65,536."""
+
+    @_builtins.property
+    def copies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each part, how many neighbouring ranks hold the same slice of it, as K and V do when tp is
+        above the KV heads. Copies must be equal. One axis may cut the dim.
+        """
 
     def __init__(
         self,
         *,
         weights: _abc.Iterable[_builtins.int] | None = ...,
+        groups: _builtins.int = ...,
+        copies: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "groups", b"groups", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -197,6 +211,10 @@ class UnshardStep(_message.Message):
         """Keep the first input, after checking that the others equal it exactly. NaN matches NaN."""
         TRIM: UnshardStep._Op.ValueType  # 6
         """Keep the first `size` entries of the only input along `dim`."""
+        REGROUP: UnshardStep._Op.ValueType  # 7
+        """Along `dim`, the only input is `part_groups` equal groups, each with segments in the
+        proportions of `part_weights`. Join segment 0 of every group, then segment 1, and so on.
+        """
 
     class Op(_Op, metaclass=_OpEnumTypeWrapper):
         """What makes one tensor of a group's n inputs."""
@@ -221,6 +239,10 @@ class UnshardStep(_message.Message):
     """Keep the first input, after checking that the others equal it exactly. NaN matches NaN."""
     TRIM: UnshardStep.Op.ValueType  # 6
     """Keep the first `size` entries of the only input along `dim`."""
+    REGROUP: UnshardStep.Op.ValueType  # 7
+    """Along `dim`, the only input is `part_groups` equal groups, each with segments in the
+    proportions of `part_weights`. Join segment 0 of every group, then segment 1, and so on.
+    """
 
     @_typing.final
     class Group(_message.Message):
@@ -254,16 +276,20 @@ class UnshardStep(_message.Message):
     PART_WEIGHTS_FIELD_NUMBER: _builtins.int
     SEQUENCE_LENGTHS_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
+    PART_COPIES_FIELD_NUMBER: _builtins.int
+    PART_GROUPS_FIELD_NUMBER: _builtins.int
     axis: _builtins.str
-    """The mesh axis that this step undoes. Empty for `TRIM`."""
+    """The mesh axis that this step undoes. Empty for `TRIM` and `REGROUP`."""
     op: Global___UnshardStep.Op.ValueType
     """The operation."""
     dim: _builtins.int
-    """The dim to join or trim, from 0. Unset for `SUM`, `AVERAGE` and `PICK`."""
+    """The dim to join, trim or regroup, from 0. Unset for `SUM`, `AVERAGE` and `PICK`."""
     dim_name: _builtins.str
     """The name of `dim`."""
     size: _builtins.int
     """For `TRIM`: how many entries to keep."""
+    part_groups: _builtins.int
+    """For `REGROUP`: how many groups there are."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___UnshardStep.Group]:
         """The groups, in order of their smallest input."""
@@ -271,13 +297,20 @@ class UnshardStep(_message.Message):
     @_builtins.property
     def part_weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For a `CONCAT` of a fused dim: each input divides into segments in these proportions. With
-        neither this nor `sequence_lengths`, an input is a single segment.
+        neither this nor `sequence_lengths`, an input is a single segment. Also for `REGROUP`.
         """
 
     @_builtins.property
     def sequence_lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For a cut of packed sequences: their lengths after this step. Each input has one segment a
         sequence, 1/n as long.
+        """
+
+    @_builtins.property
+    def part_copies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For a `CONCAT` of a fused dim with copies: the inputs have one shape, and their segments are in
+        the proportions of weight times copies. Of each run of this many inputs, keep the first one's
+        segment, after checking the others as `PICK` does.
         """
 
     def __init__(
@@ -291,10 +324,12 @@ class UnshardStep(_message.Message):
         part_weights: _abc.Iterable[_builtins.int] | None = ...,
         sequence_lengths: _abc.Iterable[_builtins.int] | None = ...,
         size: _builtins.int = ...,
+        part_copies: _abc.Iterable[_builtins.int] | None = ...,
+        part_groups: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_dim", b"_dim", "dim", b"dim"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dim", b"_dim", "axis", b"axis", "dim", b"dim", "dim_name", b"dim_name", "groups", b"groups", "op", b"op", "part_weights", b"part_weights", "sequence_lengths", b"sequence_lengths", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dim", b"_dim", "axis", b"axis", "dim", b"dim", "dim_name", b"dim_name", "groups", b"groups", "op", b"op", "part_copies", b"part_copies", "part_groups", b"part_groups", "part_weights", b"part_weights", "sequence_lengths", b"sequence_lengths", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dim: _TypeAlias = _typing.Literal["dim"]  # noqa: Y015
     _WhichOneofArgType__dim: _TypeAlias = _typing.Literal["_dim", b"_dim"]  # noqa: Y015

@@ -15,6 +15,8 @@ def write_unshard(plan: Plan) -> PlanUnshardResponse:
             part_weights=step.part_weights,
             sequence_lengths=step.sequence_lengths,
             size=step.size,
+            part_copies=step.part_copies,
+            part_groups=step.part_groups,
         )
         for group in step.groups:
             message.groups.add(inputs=group)

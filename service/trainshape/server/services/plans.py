@@ -53,7 +53,7 @@ def plan_unshard(request: pb.PlanUnshardRequest) -> pb.PlanUnshardResponse:
         request.dims,
         request.ranks,
         sequence_lengths=request.sequence_lengths,
-        fused_parts={name: parts.weights for name, parts in request.fused_parts.items()},
+        fused_parts=request.fused_parts,
         true_sizes=request.true_sizes,
     )
     return write_unshard(plan)
