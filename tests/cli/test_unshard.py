@@ -151,6 +151,26 @@ def test_names_the_tensors_to_choose_from(refused):
     assert "no tensor 'v'; it holds 'k', 'q'" in refused(*files, "--tensor", "v")
 
 
+def test_every_tensor_that_is_named_is_written(cli):
+    for name, shard in zip("ab", np.split(FULL, 2), strict=True):
+        save_file({"k": shard, "q": shard + 1, "v": shard}, f"{name}.safetensors")
+    command = ["unshard", "v[tp] h", "--mesh", "tp=2", "a.safetensors", "b.safetensors"]
+    command += ["--tensor", "q", "--tensor", "k"]
+    assert cli(*command, "-o", "full.safetensors").status == 0
+    written = {name: each.tolist() for name, each in load_file("full.safetensors").items()}
+    assert written == {"q": (FULL + 1).tolist(), "k": FULL.tolist()}
+    assert "holds one tensor" in cli(*command, "-o", "full.npy").stderr
+
+
+def test_groups_and_copies(cli):
+    command = ["unshard", "qkv[tp]", "--mesh", "tp=4", "--fused-parts", "qkv=2,1,1"]
+    assert cli(*command, "--groups", "qkv=4").stdout.startswith(
+        "REGROUP qkv from 4 groups of 2:1:1"
+    )
+    assert "in parts of 2:1:1, with 1:2:2 copies" in cli(*command, "--copies", "qkv=1,2,2").stdout
+    assert cli(*command, "--groups", "h=4").status == 2
+
+
 class Witness:
     def __reduce__(self):
         return os.mkdir, ("unpickled",)

@@ -15,6 +15,7 @@ from trainshape.cli import (
     browse,
     changes,
     check,
+    checkpoints,
     coverage,
     facts,
     files,
@@ -41,7 +42,8 @@ from trainshape.domain.errors import (
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Before a run": [check.check, importing.import_configs, propose.propose, trial.trial],
-    "Jobs": [select.select, job.job, launch.launch, slots.slots, batches.batches, unshard.unshard],
+    "Jobs": [select.select, job.job, launch.launch, slots.slots, batches.batches],
+    "Checkpoints": [checkpoints.merge, checkpoints.reshard, checkpoints.compare, unshard.unshard],
     "Reading the catalog": [
         select.explain,
         browse.list_versions,

@@ -1,4 +1,4 @@
-"""Reads shards from `.npy` and `.safetensors` files, and writes a tensor to one."""
+"""Reads shards from `.npy` and `.safetensors` files, and writes tensors to one."""
 
 import os
 import tempfile
@@ -30,7 +30,7 @@ _FLOAT8 = {
 def read_shards(paths: Sequence[Path], name: str | None) -> tuple[str, list[NDArray[Any]]]:
     """The name to save the full tensor under, and the shard in each file."""
     named = [
-        (_DEFAULT_NAME, read_npy(path)) if _is_npy(path) else _read_safetensors(path, name)
+        (_DEFAULT_NAME, read_npy(path)) if is_npy(path) else _read_safetensors(path, name)
         for path in paths
     ]
     names = {found for found, _ in named}
@@ -40,7 +40,7 @@ def read_shards(paths: Sequence[Path], name: str | None) -> tuple[str, list[NDAr
 
 def check_output(path: Path, inputs: Sequence[Path]) -> None:
     """Refuse, before any work is done, a path that can't or mustn't be written."""
-    _is_npy(path)
+    is_npy(path)
     if not path.parent.is_dir():
         raise invalid_file(path, "its folder does not exist")
     if path.exists() and not path.is_file():
@@ -49,19 +49,20 @@ def check_output(path: Path, inputs: Sequence[Path]) -> None:
         raise invalid_file(path, "it is one of the inputs, which are never overwritten")
 
 
-def write_tensor(path: Path, name: str, tensor: NDArray[Any]) -> None:
-    """Replace `path` with the complete file, or leave it as it was."""
-    if _is_npy(path) and hasattr(ml_dtypes, tensor.dtype.name):
+def write_tensors(path: Path, tensors: dict[str, NDArray[Any]]) -> None:
+    """Replace `path` with the complete file, or leave it as it was. A `.npy` file takes one."""
+    tensor = next(iter(tensors.values()))
+    if is_npy(path) and hasattr(ml_dtypes, tensor.dtype.name):
         raise invalid_file(path, f".npy can't hold {tensor.dtype.name}; write a .safetensors file")
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".unshard-") as folder:
         draft = Path(folder, "draft.npy")
         draft.touch()
         mode = draft.stat().st_mode
         try:
-            if _is_npy(path):
+            if is_npy(path):
                 np.save(draft, tensor, allow_pickle=False)
             else:
-                safetensors.numpy.save_file({name: tensor}, draft)
+                safetensors.numpy.save_file(tensors, draft)
         except (OSError, safetensors.SafetensorError) as error:
             raise invalid_file(path, f"could not be written: {error}") from error
         draft.chmod(mode)  # safetensors ignores the umask
@@ -70,7 +71,7 @@ def write_tensor(path: Path, name: str, tensor: NDArray[Any]) -> None:
         draft.replace(path)
 
 
-def _is_npy(path: Path) -> bool:
+def is_npy(path: Path) -> bool:
     suffix = path.suffix.lower()
     if suffix not in (".npy", ".safetensors"):
         raise invalid_file(

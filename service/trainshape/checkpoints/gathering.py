@@ -1,0 +1,191 @@
+"""Puts one tensor together from the ranks that hold it."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainshape.checkpoints.layouts import Rule
+from trainshape.checkpoints.stored import Axes, Stored
+from trainshape.domain.errors import InvalidArgument, Reason, quote
+from trainshape.unshard import Op, Plan, plan_unshard
+from trainshape.unshard.dims import Use, parse_dims
+from trainshape.unshard.executor import assemble
+from trainshape.unshard.replicas import check_equal
+from trainshape.unshard.sharder import chunk_lengths
+from trainshape.unshard.tensors import Array, Shard, Tensor
+
+Check = Callable[[Array, Array, str], None]
+
+_ONE = (0, 1)
+
+
+class Holder(NamedTuple):
+    path: Path
+    rank: int
+    axes: Axes
+    stored: Stored
+
+
+class Whole(NamedTuple):
+    """A full tensor. Nothing is read until it is opened."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    open: Callable[[], Tensor]
+    dim_names: tuple[str, ...] = ()
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Puts the tensor's name before an error's message."""
+    try:
+        yield
+    except InvalidArgument as error:
+        raise InvalidArgument(error.reason, f"{quote(name)}: {error}") from None
+
+
+def blank(shape: tuple[int, ...], dtype: np.dtype[Any], rank: int = 0) -> Tensor:
+    """Stands for a tensor where only shapes matter. It takes no memory."""
+    return Shard(np.broadcast_to(np.zeros((), dtype), shape), rank)
+
+
+@functools.cache
+def uses_of(dims: str | None) -> tuple[Use, ...]:
+    if not dims:
+        return ()
+    layout = parse_dims(dims)
+    return (*itertools.chain.from_iterable(dim.uses for dim in layout.dims), *layout.declarations)
+
+
+def place_of(dims: str | None, axes: Axes) -> dict[str, tuple[int, int]]:
+    """A rank's axes as the layout sees them. Ranks with the same place hold copies."""
+    return {
+        use.axis: _ONE if use.op is Op.PICK else axes.get(use.axis, _ONE) for use in uses_of(dims)
+    }
+
+
+def gather(
+    holders: Sequence[Holder],
+    rule: Rule | None,
+    *,
+    sequence_lengths: Sequence[int] = (),
+    check: Check = check_equal,
+) -> Whole:
+    """By the placements of a DTensor, else by the rule. Shapes are checked now, values later."""
+    placed = holders[0].stored.placed
+    for holder in holders:
+        other = holder.stored.placed
+        if (other and (other.dims, other.full_shape)) != (
+            placed and (placed.dims, placed.full_shape)
+        ):
+            raise _mismatch(f"{holders[0].path} and {holder.path} disagree on how it is cut")
+    if placed is None:
+        return _gather(holders, rule, sequence_lengths, check)
+
+    own = [each._replace(axes=each.stored.placed.axes) for each in holders if each.stored.placed]
+    whole = _gather(own, Rule("*", placed.dims or None), (), check)
+    if whole.shape != placed.full_shape:
+        raise _mismatch(f"its shards add up to {whole.shape}, but it has {placed.full_shape}")
+    if rule is None or not rule.dims:
+        return whole._replace(dim_names=())
+    # The rule's cuts are already undone, but it may still regroup or trim.
+    stored = Stored(whole.shape, whole.dtype, lambda: whole.open().values())
+    return _gather([Holder(holders[0].path, 0, {}, stored)], rule, (), check)
+
+
+def _gather(
+    holders: Sequence[Holder], rule: Rule | None, lengths: Sequence[int], check: Check
+) -> Whole:
+    dims = rule.dims if rule else None
+    by_place: dict[tuple[tuple[int, int], ...], list[Holder]] = {}
+    for holder in holders:
+        by_place.setdefault(tuple(place_of(dims, holder.axes).values()), []).append(holder)
+    copies = list(by_place.values())
+    firsts = [group[0] for group in copies]
+    dtype = _dtype_of(holders)
+    hint = "" if dims else ". No rule of a layout file says how it is cut"
+    for first, *others in copies:
+        for other in others:
+            if other.stored.shape != first.stored.shape:
+                shapes = f"{first.stored.shape} in {first.path}, but {other.stored.shape}"
+                raise _mismatch(f"its copies have shape {shapes} in {other.path}{hint}")
+
+    plan = Plan(())
+    if rule and dims:
+        places = [place_of(dims, first.axes) for first in firsts]
+        plan = plan_unshard(
+            dims,
+            places,
+            sequence_lengths=lengths,
+            fused_parts=rule.parts,
+            true_sizes=rule.true_sizes,
+        )
+        for first in firsts:
+            if len(first.stored.shape) != plan.ndim:
+                shape = f"{first.stored.shape} in {first.path}"
+                raise _mismatch(f"it has shape {shape}, but {quote(dims)} has {plan.ndim} dims")
+    blanks = [blank(first.stored.shape, dtype, first.rank) for first in firsts]
+    outline, full_dtype = assemble(plan, blanks, compare_copies=False)
+    for name, size in rule.sizes.items() if rule else ():
+        if rule and (found := outline.shape[rule.dim_index(name)]) != size:
+            raise _mismatch(f"{quote(name)} has {found} entries, but the layout says {size}")
+
+    def read(first: Holder, *others: Holder) -> Tensor:
+        array = first.stored.load()
+        for other in others if array.size else ():
+            try:
+                check(array, other.stored.load(), f"its copies in {first.path} and {other.path}")
+            except InvalidArgument as error:
+                raise InvalidArgument(error.reason, f"{error}{hint}") from None
+        return Shard(array if array.size else np.empty(array.shape, dtype), first.rank)
+
+    def open_whole() -> Tensor:
+        full, _ = assemble(plan, [read(*group) for group in copies])
+        if any(step.op in (Op.SUM, Op.AVERAGE) for step in plan.steps):
+            with np.errstate(over="ignore", invalid="ignore"):
+                return Shard(full.copy(full_dtype), 0)
+        return full
+
+    names = tuple(dim.name for dim in rule.parsed_dims) if rule else ()
+    return Whole(outline.shape, full_dtype, open_whole, names)
+
+
+def check_lengths(holders: Sequence[Holder], rule: Rule) -> None:
+    """Refuse shards more uneven than any framework cuts: one is then of another mesh or model."""
+    for index, dim in enumerate(rule.parsed_dims):
+        if dim.name in rule.sizes:
+            continue
+        cuts = [use.axis for use in dim.uses if use.cuts]
+        at = {tuple(holder.axes.get(axis, _ONE) for axis in cuts): holder for holder in holders}
+        lengths = {place: holder.stored.shape[index] for place, holder in at.items()}
+        if max(lengths.values()) - min(lengths.values()) <= 1:
+            continue
+        total = sum(lengths.values())
+        for place, length in lengths.items():
+            due = total
+            for position, size in place:
+                due = chunk_lengths(due, size)[position]
+            if length != due:
+                raise _mismatch(
+                    f"its shards have {min(lengths.values())} to {max(lengths.values())} entries "
+                    f"along {quote(dim.name)}, as if a file were of another checkpoint. If that "
+                    f"is right, give the rule `sizes: {{{dim.name}: {total}}}`"
+                )
+
+
+def _dtype_of(holders: Sequence[Holder]) -> np.dtype[Any]:
+    filled = [holder for holder in holders if all(holder.stored.shape)] or holders[:1]
+    for holder in filled:
+        if holder.stored.dtype != filled[0].stored.dtype:
+            first = f"{filled[0].stored.dtype.name} in {filled[0].path}"
+            raise _mismatch(f"it is {first}, but {holder.stored.dtype.name} in {holder.path}")
+    return filled[0].stored.dtype
+
+
+def _mismatch(problem: str) -> InvalidArgument:
+    return InvalidArgument(Reason.INVALID_SHARDS, problem)

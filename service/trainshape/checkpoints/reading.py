@@ -1,0 +1,174 @@
+"""A checkpoint as its full tensors."""
+
+import filecmp
+import functools
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from trainshape.checkpoints import folders, names, stages
+from trainshape.checkpoints.gathering import (
+    Holder,
+    Whole,
+    check_lengths,
+    gather,
+    naming,
+    place_of,
+    uses_of,
+)
+from trainshape.checkpoints.layouts import Layout, Rule
+from trainshape.checkpoints.members import Member, read_members
+from trainshape.checkpoints.stored import Axes
+from trainshape.domain.errors import InvalidArgument, Reason, invalid_request, quote
+from trainshape.unshard.parts import part_lengths
+from trainshape.unshard.tensors import Tensor
+
+_SAMPLE = 64
+_MAX_NAMES_SHOWN = 5
+
+
+@dataclass
+class Checkpoint:
+    paths: list[Path]
+    layout: Layout
+    axes: Axes = field(default_factory=dict)
+    """Those of its first rank."""
+    tensors: dict[str, Whole] = field(default_factory=dict)
+    """By the names in the files, but with the layers numbered through the whole model."""
+    unshared: list[str] = field(default_factory=list)
+    """The tensors that only some ranks of a stage hold."""
+    regrouped: set[str] = field(default_factory=set)
+    """The new names of the tensors that stay fused, and whose groups are undone."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should know: each is a sentence."""
+
+    def renamed(self) -> dict[str, Whole]:
+        """The tensors as the layout renames and splits them."""
+        result: dict[str, Whole] = {}
+        sources: dict[str, str] = {}
+        for name, whole in self.tensors.items():
+            with naming(name):
+                outputs = list(rename(name, whole, self.layout.rule_for(name)))
+            for new_name, part in outputs:
+                if new_name in result:
+                    both = f"{quote(sources[new_name])} and {quote(name)}"
+                    raise invalid_request(f"{both} would both be named {quote(new_name)}")
+                result[new_name], sources[new_name] = part, name
+        return result
+
+
+def read_checkpoint(
+    paths: Sequence[Path], layout: Layout | None = None, mesh: Sequence[Axes] | None = None
+) -> Checkpoint:
+    """Reads headers only, and refuses whatever they show to be wrong. Paths may be folders."""
+    checkpoint = Checkpoint(folders.find_files(paths), layout or Layout())
+    members = read_members(checkpoint.paths, mesh)
+    checkpoint.axes = members[0].axes
+    has_mesh = mesh is not None or members[0].file.axes is not None
+    if members[0].file.rank is None and (other := names.not_given(checkpoint.paths)):
+        if not has_mesh:
+            raise InvalidArgument(Reason.MISSING_RANK, f"{other} is of another rank: give it too")
+        checkpoint.notes.append(f"{other} was not given. Unless it holds copies, a part is missing")
+
+    stage_sizes = Counter(member.stage for member in members)
+    stage_of = {member.rank: member.stage for member in members}
+    cut: list[tuple[Rule, list[Holder]]] = []
+    for name, holders in _holders(members, checkpoint.layout).items():
+        rule = checkpoint.layout.rule_for(name)
+        if rule and rule.drop:
+            continue
+        is_regrouped = name in members[0].file.regrouped
+        has_groups = rule and any(parts.groups > 1 for parts in rule.parts.values())
+        if (is_regrouped or has_groups) and not (rule and rule.split):
+            checkpoint.regrouped.update(rule.new_names(name) if rule else [name])
+        if rule and is_regrouped:
+            rule = rule.without_groups()  # Undoing them twice would shuffle the rows.
+        with naming(name):
+            is_plain = holders[0].stored.placed is None
+            is_cut = bool(rule and is_plain and uses_of(rule.dims))
+            if is_cut and not has_mesh:
+                raise invalid_request("the layout cuts it, so give the mesh: tp=1 if it is whole")
+            checkpoint.tensors[name] = gather(holders, rule)
+            if rule and is_cut:
+                check_lengths(holders, rule)
+                cut.append((rule, holders))
+        held = {stage_of[holder.rank] for holder in holders}
+        if is_plain and has_mesh and len(holders) < sum(stage_sizes[stage] for stage in held):
+            checkpoint.unshared.append(name)
+    if not checkpoint.tensors:
+        raise invalid_request("The layout drops every tensor")
+    if members[0].file.rank is None:
+        _check_no_file_repeats(cut)
+    left_out = {name for member in members for name in member.file.left_out}
+    if unasked := sorted(name for name in left_out if not _is_dropped(checkpoint.layout, name)):
+        checkpoint.notes.append(f"Left out, as not tensors of the model: {some(unasked)}")
+    return checkpoint
+
+
+def some(items: Sequence[str]) -> str:
+    shown = ", ".join(map(quote, items[:_MAX_NAMES_SHOWN]))
+    hidden = len(items) - _MAX_NAMES_SHOWN
+    return f"{shown} and {hidden:,} more" if hidden > 0 else shown
+
+
+def rename(name: str, whole: Whole, rule: Rule | None) -> Iterator[tuple[str, Whole]]:
+    if rule is None or not rule.split:
+        yield (rule.new_names(name)[0] if rule else name), whole
+        return
+    ((dim_name, parts),) = rule.parts.items()
+    dim = rule.dim_index(dim_name)
+    lengths = part_lengths(whole.shape[dim], parts.weights)
+    bounds = itertools.pairwise([0, *itertools.accumulate(lengths)])
+    for new_name, (start, stop) in zip(rule.new_names(name), bounds, strict=True):
+        shape = (*whole.shape[:dim], stop - start, *whole.shape[dim + 1 :])
+        open_part = functools.partial(_open_part, whole, dim, start, stop)
+        yield new_name, Whole(shape, whole.dtype, open_part)
+
+
+def _open_part(whole: Whole, dim: int, start: int, stop: int) -> Tensor:
+    return whole.open().slice(dim, start, stop)
+
+
+def _is_dropped(layout: Layout, name: str) -> bool:
+    rule = layout.rule_for(name)
+    return bool(rule and rule.drop)
+
+
+def _holders(members: Sequence[Member], layout: Layout) -> dict[str, list[Holder]]:
+    held: defaultdict[int, set[str]] = defaultdict(set)
+    for member in members:
+        held[member.stage].update(member.file.tensors)
+    offsets = stages.first_layers(layout.pipeline, held)
+    holders: defaultdict[str, list[Holder]] = defaultdict(list)
+    for member in members:
+        for name, stored in member.file.tensors.items():
+            holder = Holder(member.file.path, member.rank, member.axes, stored)
+            holders[stages.renumbered(layout.pipeline, name, offsets[member.stage])].append(holder)
+    return {name: holders[name] for name in sorted(holders, key=names.by_number)}
+
+
+def _check_no_file_repeats(cut: Sequence[tuple[Rule, Sequence[Holder]]]) -> None:
+    """Refuse a file that was copied over another rank's."""
+    settled: set[tuple[Path, tuple[str, ...]]] = set()
+    for rule, holders in cut:
+        if any(parts.copies for parts in rule.parts.values()):
+            continue
+        axes = tuple(use.axis for use in uses_of(rule.dims))
+        seen: dict[bytes, Holder] = {}
+        for holder in holders:
+            # One tensor tells a file from the others along its axes, unless it is constant.
+            if (holder.path, axes) in settled:
+                continue
+            sample = np.ravel(holder.stored.load())[:_SAMPLE]
+            if sample[1:].tobytes() == sample[:-1].tobytes():
+                continue
+            settled.add((holder.path, axes))
+            first = seen.setdefault(sample.tobytes(), holder)
+            is_apart = place_of(rule.dims, first.axes) != place_of(rule.dims, holder.axes)
+            if is_apart and filecmp.cmp(first.path, holder.path, shallow=False):
+                message = f"{first.path} and {holder.path} are equal, but must hold other shards"
+                raise InvalidArgument(Reason.DUPLICATE_RANK, message)

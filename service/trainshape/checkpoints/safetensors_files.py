@@ -1,0 +1,155 @@
+"""Reads and writes `.safetensors` files a tensor at a time. The library does whole files only."""
+
+import functools
+import json
+import math
+import mmap
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import ml_dtypes
+import msgspec
+import numpy as np
+import safetensors
+
+from trainshape.checkpoints.stored import RankFile, Stored
+from trainshape.domain.errors import invalid_file, quote
+from trainshape.unshard.ranks import MAX_RANKS
+from trainshape.unshard.tensors import Array
+
+_TYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "C64": np.complex64,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
+_DTYPES = {code: np.dtype(kind) for code, kind in _TYPES.items()}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_METADATA = "__metadata__"
+_ORIGIN = "trainshape.origin"
+_REGROUPED = "trainshape.regrouped"
+_LENGTH_BYTES = 8
+# A map holds a descriptor, and a tensor may have thousands of small shards.
+_MIN_MAPPED_BYTES = 2**21
+
+
+class Origin(msgspec.Struct):
+    """What `reshard` records in each file, so that no reader need trust names or their order."""
+
+    checkpoint_id: str
+    rank: int
+    world_size: int
+    axes: dict[str, tuple[int, int]]
+
+
+class Described(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+
+def read_safetensors(path: Path) -> RankFile:
+    with path.open("rb") as file:
+        try:
+            # The library checks the header, and that the file holds all that it lists.
+            with safetensors.safe_open(path, framework="numpy"):
+                length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+                header = json.loads(file.read(length))
+        except (safetensors.SafetensorError, ValueError) as error:
+            raise invalid_file(path, f"not a complete .safetensors file ({error})") from None
+    result = RankFile(path)
+    try:
+        _read_metadata(header.pop(_METADATA, None) or {}, result)
+    except (msgspec.DecodeError, ValueError) as error:
+        raise invalid_file(path, f"its metadata is damaged ({error})") from None
+    for name, entry in header.items():
+        if not isinstance(entry, dict) or entry["dtype"] not in _DTYPES:
+            raise invalid_file(path, f"{quote(name)} has a dtype that numpy lacks")
+        shape, dtype = tuple(entry["shape"]), _DTYPES[entry["dtype"]]
+        offset = _LENGTH_BYTES + length + entry["data_offsets"][0]
+        load = functools.partial(_load, path, offset, shape, dtype)
+        result.tensors[name] = Stored(shape, dtype, load)
+    return result
+
+
+def _read_metadata(metadata: Mapping[str, str], file: RankFile) -> None:
+    file.regrouped = msgspec.json.decode(metadata.get(_REGROUPED, "[]"), type=set[str])
+    if _ORIGIN not in metadata:
+        return
+    origin = msgspec.json.decode(metadata[_ORIGIN], type=Origin)
+    if not 0 <= origin.rank < origin.world_size <= MAX_RANKS:
+        raise ValueError(f"rank {origin.rank} of {origin.world_size}")
+    file.rank, file.peers = origin.rank, _ranks_below(origin.world_size)
+    file.axes, file.checkpoint_id = origin.axes, origin.checkpoint_id
+
+
+@functools.lru_cache(maxsize=1)
+def _ranks_below(count: int) -> frozenset[int]:
+    return frozenset(range(count))
+
+
+def _load(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A map of this tensor alone, which leaves the process's memory when the array does."""
+    size = math.prod(shape) * dtype.itemsize
+    with path.open("rb") as file:
+        if path.stat().st_size < offset + size:
+            raise invalid_file(path, "it was cut short while it was being read")
+        if size < _MIN_MAPPED_BYTES:
+            file.seek(offset)
+            return np.frombuffer(file.read(size), dtype).reshape(shape)
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        data = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_READ, offset=offset - lead)
+    return np.frombuffer(data, dtype, offset=lead).reshape(shape)
+
+
+class Writer:
+    """Writes the header at once, and then each tensor that it is given, in any order."""
+
+    def __init__(
+        self,
+        path: Path,
+        tensors: Mapping[str, Described],
+        origin: Origin | None = None,
+        regrouped: Collection[str] = (),
+    ) -> None:
+        self._path = path
+        # Hugging Face's loaders ask for the format.
+        header: dict[str, Any] = {_METADATA: {"format": "pt"}}
+        if origin:
+            header[_METADATA][_ORIGIN] = msgspec.json.encode(origin).decode()
+        if regrouped:
+            header[_METADATA][_REGROUPED] = json.dumps(sorted(regrouped))
+        end = 0
+        # Widest first, so that every tensor is aligned.
+        for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+            if tensor.dtype not in _CODES or name == _METADATA:
+                problem = f"can't hold {quote(name)}, of {tensor.dtype.name}"
+                raise invalid_file(path.name, f"a .safetensors file {problem}")
+            offsets = [end, end := end + size_of(tensor)]
+            code = _CODES[tensor.dtype]
+            header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": offsets}
+        text = msgspec.json.encode(header)
+        text += b" " * (-len(text) % _LENGTH_BYTES)
+        path.write_bytes(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+        start = _LENGTH_BYTES + len(text)
+        self._offsets = {name: start + header[name]["data_offsets"][0] for name in tensors}
+
+    def write(self, name: str, blocks: Iterable[Array]) -> None:
+        with self._path.open("r+b") as file:
+            file.seek(self._offsets[name])
+            for block in blocks:
+                file.write(np.ravel(block).view(np.uint8).data)
+
+
+def size_of(tensor: Described) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
