@@ -33,6 +33,10 @@ class Result(NamedTuple):
 def soak(database, options):
     """Goes on until this database has had its share of the faults and of the operations."""
     rng, start, faults = random.Random(options.seed), time.monotonic(), Counter()
+
+    def time_is_left():
+        return time.monotonic() - start < options.seconds
+
     with (
         tempfile.TemporaryDirectory(prefix="trainshape-soak-") as folder,
         replicated() if database == "PostgreSQL" else nullcontext() as postgres,
@@ -45,7 +49,7 @@ def soak(database, options):
                 callers.wait_for_writes(10)
                 postgres.fail_over()
                 callers.wait_for_writes(10)
-            while (share := faults.total() * len(DATABASES)) < options.faults:
+            while (share := faults.total() * len(DATABASES)) < options.faults and time_is_left():
                 fault, began = rng.choice(cluster.faults), time.monotonic()
                 fault()
                 faults[fault.__name__.replace("_", " ")] += 1
@@ -54,7 +58,7 @@ def soak(database, options):
                     print(f"{database}: {fault.__name__} took {took:.0f} s", file=sys.stderr)
                 # So the operations are spread between the faults.
                 due = options.operations * min(1, (share + len(DATABASES)) / options.faults)
-                while callers.answered * len(DATABASES) < due:
+                while callers.answered * len(DATABASES) < due and time_is_left():
                     callers.wait_for_writes(1)
                 if faults.total() % 10 == 0:
                     progress = f"{faults.total()} faults, {callers.answered:,} operations"
@@ -108,6 +112,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m tests.faults.soak", description=__doc__)
     parser.add_argument("--faults", type=int, default=200, help="at least so many (200)")
     parser.add_argument("--operations", type=int, default=200_000, help="checked ones (200000)")
+    parser.add_argument("--seconds", type=int, default=1800, help="stop short after so long (1800)")
     parser.add_argument("--seed", type=int, default=0, help="picks the calls and the faults (0)")
     parser.add_argument(
         "--lose-writes", action="store_true", help="promote a lagging standby, so that checks fail"
@@ -121,7 +126,11 @@ def main(arguments=None):
     with ProcessPoolExecutor(len(DATABASES), multiprocessing.get_context("spawn")) as pool:
         results = list(pool.map(soak, DATABASES, [options] * len(DATABASES)))
     _print(results)
-    return 1 if any(each.broken for each in results) else 0
+    goals = {"faults": options.faults, "checked operations": options.operations}
+    short = [name for name in goals if sum(each.figures[name] for each in results) < goals[name]]
+    if short:
+        print(f"The time ran out before there were enough {' and '.join(short)}.")
+    return 1 if short or any(each.broken for each in results) else 0
 
 
 if __name__ == "__main__":
