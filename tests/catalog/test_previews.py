@@ -15,9 +15,11 @@ from trainshape import launch
 from trainshape.catalog import demand, demand_buffer, impact
 from trainshape.catalog.demand_buffer import DemandBuffer
 from trainshape.client import TrainshapeError
+from trainshape.domain.callers import Caller, Role
 from trainshape.domain.demand import Demand, LaunchNeeds
 from trainshape.domain.jobs import Job
 from trainshape.domain.snapshots import Snapshot
+from trainshape.server.access.tokens import new_token
 from trainshape.slots import ResolvedSlots
 from trainshape.store import demand as stored
 from trainshape.store import schema
@@ -347,3 +349,23 @@ def test_the_released_schemas_demand_migrates_whole(new_database):
             found = [each for _, each in stored.list_demand(session, 0, (), 10_000)]
             assert stored.rows_by_account(session) == {"a0": 1250, "a1": 1250}
     assert set(found) == {Demand(job, None, job.max_seq_len, 3, 9) for job in jobs}
+
+
+def test_a_confined_editor_is_told_of_only_its_own_gaps(start_server, tmp_path, small_limits):
+    tokens = {name: new_token(Caller(name, Role.EDITOR, name)) for name in ("loud", "quiet")}
+    (tmp_path / "tokens.yaml").write_text("".join(entry for _, entry in tokens.values()))
+    server = start_server(tokens=tmp_path / "tokens.yaml")
+    clients = {name: server.client(token=token) for name, (token, _) in tokens.items()}
+    ask_all(clients["loud"], distinct_jobs("loud", 21))
+    for name, expected in ("loud", ["loud"]), ("quiet", []):
+        apply(clients[name], shape(f"{name}/own", public=False))
+        assert [each.account for each in revoking(clients[name], f"{name}/own").gaps] == expected
+
+
+@pytest.mark.slow
+def test_a_draft_for_an_unmet_launch_fits_its_hosts(start_server, cli):
+    server = start_server()
+    with pytest.raises(TrainshapeError):
+        plan_launch(server.client(), "n[1-8]:2", base_model="Qwen/Qwen3-8B")
+    (draft,) = cli("demand", "--drafts", "--json", "--target", server.target).json()["shapes"]
+    assert draft["snapshot"]["accelerator_count"] <= 2
