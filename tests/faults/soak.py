@@ -42,7 +42,8 @@ def soak(database, options):
         replicated() if database == "PostgreSQL" else nullcontext() as postgres,
     ):
         cluster = Cluster(Path(folder), postgres)
-        with cluster, Callers(cluster.targets, options.seed, readers=2, pause=0.3) as callers:
+        chosen = _faults(cluster, rng)
+        with cluster, Callers(cluster.targets, options.seed, readers=3, pause=0.8) as callers:
             callers.wait_for_writes(10)
             if postgres and options.lose_writes:
                 postgres.let_standby_lag()
@@ -50,10 +51,10 @@ def soak(database, options):
                 postgres.fail_over()
                 callers.wait_for_writes(10)
             while (share := faults.total() * len(DATABASES)) < options.faults and time_is_left():
-                fault, began = rng.choice(cluster.faults), time.monotonic()
+                fault, began = next(chosen), time.monotonic()
                 fault()
                 faults[fault.__name__.replace("_", " ")] += 1
-                callers.wait_for_writes(rng.randint(2, 6))
+                callers.wait_for_writes(rng.randint(1, 2))
                 if (took := time.monotonic() - began) > _SLOW_SECONDS:
                     print(f"{database}: {fault.__name__} took {took:.0f} s", file=sys.stderr)
                 # So the operations are spread between the faults.
@@ -68,6 +69,16 @@ def soak(database, options):
     figures = _figures(callers.history) | {"faults": faults.total()}
     figures |= {f"  {name}": count for name, count in sorted(faults.items())}
     return Result(figures | {"seconds": round(time.monotonic() - start)}, broken)
+
+
+def _faults(cluster, rng):
+    """Each kind once, and then at random."""
+    restarts = cluster.kill_one, cluster.terminate_one, cluster.kill_all
+    # Starting a server takes as much processor time as thousands of calls do.
+    weights = [1 if fault in restarts else 15 for fault in cluster.faults]
+    yield from reversed(cluster.faults)
+    while True:
+        yield from rng.choices(cluster.faults, weights)
 
 
 def _figures(history):
