@@ -161,6 +161,18 @@ def test_groups_are_not_undone_twice(cli):
     assert held(0)["layers.0.qkv"] == INTERLEAVED[:8].tolist()
 
 
+def test_stages_that_are_not_those_of_the_mesh(cli, refused):
+    Path("layout.yaml").write_text(LAYOUT.replace("[norm, embed]", "[norm]"))
+    assert cli(*reshard("dp=2,pp=2")).status == 0
+    for name, rank in {"a": 0, "b": 1, "c": 2}.items():
+        save(f"{name}.safetensors", load_file(f"out/rank{rank}.safetensors"))
+    merge = ["merge", "--layout", "layout.yaml", "-o", "x", "a.safetensors"]
+    assert "Is a stage missing?" in refused(*merge, "--mesh", "tp=1")
+    for other in ("b", "c"):
+        files = [*merge[:-1], f"{other}.safetensors", "a.safetensors"]
+        assert "Check the mesh" in refused(*files, "--mesh", "pp=2")
+
+
 def test_uneven_cuts_are_pointed_out(cli):
     assert "Cut unevenly, which FSDP loads" in cli(*reshard("tp=3")).stderr
     assert merged_again(cli) == bits(MERGED)

@@ -122,10 +122,14 @@ def test_a_repeated_rank(refused):
     shutil.copy(first, "in/rank00.safetensors")
     assert "both of rank 0" in refused(*merge(first, "in/rank00.safetensors"))
     shutil.copy(first, second)
-    assert "are equal, but must hold other shards" in refused(*merge(first, second))
+    assert "hold the same shards" in refused(*merge(first, second))
     second.unlink()
     second.symlink_to(first.name)
     assert "more than one rank" in refused(*merge(first, second))
+
+
+def test_a_mesh_that_calls_copies_shards(refused):
+    assert "hold the same shards" in refused(*merge(*write(tp=2, dp=2), mesh="tp=4"))
 
 
 def test_shards_of_zeros_are_no_repeats(cli):

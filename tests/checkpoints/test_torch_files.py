@@ -85,6 +85,15 @@ def test_views_tied_weights_and_parameters(torch, cli, is_zip):
     assert bits_in("out") == bits({name: each.detach().numpy() for name, each in state.items()})
 
 
+@pytest.mark.parametrize("release", ["2.6", "2.9", "2.10"])
+def test_dtensors_of_older_releases(torch, cli, refused, release):
+    files = sorted(Path(__file__).with_name("older_torch").glob(f"{release}/*.pt"))
+    assert cli("merge", *files[::-1], "-o", "out").status == 0
+    assert bits_in("out") == bits({"weight": np.arange(8, dtype=np.float32)[:, None]})
+    problem = refused("merge", *files[:2], "-o", "half")
+    assert ("one of 4 files" if release == "2.10" else "rank 2 is missing") in problem
+
+
 def test_torch_must_be_there_and_recent(torch, refused, monkeypatch):
     torch.save({"w": torch.ones(1)}, "w.pt")
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1+cu128"))

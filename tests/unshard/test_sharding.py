@@ -6,13 +6,14 @@ from random import Random
 
 import numpy as np
 import pytest
+from google.protobuf.json_format import ParseDict
 
 from tests.unshard.sharder import random_job
 from trainshape.domain.errors import InvalidArgument
 from trainshape.server.services import plans
 from trainshape.unshard import FusedParts, Op, Plan, execute, mesh, plan_unshard, shard, unshard
 from trainshape.unshard.dtensors import Placement, Spec, read_layout
-from trainshape.v1.unshard_pb2 import PlanUnshardRequest
+from trainshape.v1 import messages as pb
 
 HEAD = 8
 
@@ -45,7 +46,8 @@ def both_ways(shards, full, parts):
     assert np.array_equal(unshard("qkv[tp] h", ranks, shards, **options), full)
     assert np.array_equal(shard("qkv[tp] h", ranks, full, **options), shards)
     listed = [{"axes": {"tp": {"rank": rank, "size": len(ranks)}}} for rank in range(len(ranks))]
-    response = plans.plan_unshard(PlanUnshardRequest(dims="qkv[tp] h", ranks=listed, **options))
+    request = ParseDict({"dims": "qkv[tp] h", "ranks": listed, **options}, pb.PlanUnshardRequest())
+    response = plans.plan_unshard(request)
     assert np.array_equal(execute(response, shards), full)
 
 

@@ -33,6 +33,10 @@ def read_members(paths: Sequence[Path], mesh: Sequence[Axes] | None) -> list[Mem
     if folders.are_parts(paths) and len(mesh or [{}]) == 1:
         names.ranks_by_name(paths, None)
         return [Member(_joined(files), 0, mesh[0] if mesh else {})]
+    if len(files) < (count := len(files[0].peers)) and files[0].rank is None:
+        # torch 2.10 saves a rank's place in the mesh, but not the rank.
+        message = f"{paths[0]} is one of {count:,} files, but only {len(files):,} are given"
+        raise InvalidArgument(Reason.MISSING_RANK, message)
     stated = [file.rank for file in files if file.rank is not None]
     ranks = _checked(files, stated, mesh) if stated else names.ranks_by_name(paths, mesh)
     members = [

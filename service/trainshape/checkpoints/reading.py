@@ -1,14 +1,11 @@
 """A checkpoint as its full tensors."""
 
-import filecmp
 import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import numpy as np
 
 from trainshape.checkpoints import folders, names, stages
 from trainshape.checkpoints.gathering import (
@@ -17,17 +14,16 @@ from trainshape.checkpoints.gathering import (
     check_lengths,
     gather,
     naming,
-    place_of,
     uses_of,
 )
 from trainshape.checkpoints.layouts import Layout, Rule
 from trainshape.checkpoints.members import Member, read_members
+from trainshape.checkpoints.repeats import Cut, check_no_repeats
 from trainshape.checkpoints.stored import Axes
 from trainshape.domain.errors import InvalidArgument, Reason, invalid_request, quote
 from trainshape.unshard.parts import part_lengths
 from trainshape.unshard.tensors import Tensor
 
-_SAMPLE = 64
 _MAX_NAMES_SHOWN = 5
 
 
@@ -76,7 +72,7 @@ def read_checkpoint(
 
     stage_sizes = Counter(member.stage for member in members)
     stage_of = {member.rank: member.stage for member in members}
-    cut: list[tuple[Rule, list[Holder]]] = []
+    cut: list[Cut] = []
     for name, holders in _holders(members, checkpoint.layout).items():
         rule = checkpoint.layout.rule_for(name)
         if rule and rule.drop:
@@ -102,7 +98,7 @@ def read_checkpoint(
     if not checkpoint.tensors:
         raise invalid_request("The layout drops every tensor")
     if members[0].file.rank is None:
-        _check_no_file_repeats(cut)
+        check_no_repeats(cut)
     left_out = {name for member in members for name in member.file.left_out}
     if unasked := sorted(name for name in left_out if not _is_dropped(checkpoint.layout, name)):
         checkpoint.notes.append(f"Left out, as not tensors of the model: {some(unasked)}")
@@ -142,6 +138,8 @@ def _holders(members: Sequence[Member], layout: Layout) -> dict[str, list[Holder
     held: defaultdict[int, set[str]] = defaultdict(set)
     for member in members:
         held[member.stage].update(member.file.tensors)
+    if layout.pipeline and members[0].axes:
+        stages.check_ends(layout.pipeline, held)
     offsets = stages.first_layers(layout.pipeline, held)
     holders: defaultdict[str, list[Holder]] = defaultdict(list)
     for member in members:
@@ -149,26 +147,3 @@ def _holders(members: Sequence[Member], layout: Layout) -> dict[str, list[Holder
             holder = Holder(member.file.path, member.rank, member.axes, stored)
             holders[stages.renumbered(layout.pipeline, name, offsets[member.stage])].append(holder)
     return {name: holders[name] for name in sorted(holders, key=names.by_number)}
-
-
-def _check_no_file_repeats(cut: Sequence[tuple[Rule, Sequence[Holder]]]) -> None:
-    """Refuse a file that was copied over another rank's."""
-    settled: set[tuple[Path, tuple[str, ...]]] = set()
-    for rule, holders in cut:
-        if any(parts.copies for parts in rule.parts.values()):
-            continue
-        axes = tuple(use.axis for use in uses_of(rule.dims))
-        seen: dict[bytes, Holder] = {}
-        for holder in holders:
-            # One tensor tells a file from the others along its axes, unless it is constant.
-            if (holder.path, axes) in settled:
-                continue
-            sample = np.ravel(holder.stored.load())[:_SAMPLE]
-            if sample[1:].tobytes() == sample[:-1].tobytes():
-                continue
-            settled.add((holder.path, axes))
-            first = seen.setdefault(sample.tobytes(), holder)
-            is_apart = place_of(rule.dims, first.axes) != place_of(rule.dims, holder.axes)
-            if is_apart and filecmp.cmp(first.path, holder.path, shallow=False):
-                message = f"{first.path} and {holder.path} are equal, but must hold other shards"
-                raise InvalidArgument(Reason.DUPLICATE_RANK, message)

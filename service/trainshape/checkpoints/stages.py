@@ -30,6 +30,23 @@ def first_layers(pipeline: Pipeline | None, names: Mapping[int, Collection[str]]
     return offsets
 
 
+def check_ends(pipeline: Pipeline, names: Mapping[int, Collection[str]]) -> None:
+    """Refuse stages that are not those of the mesh: layers would be lost or doubled."""
+    ends = {"first": (min(names), pipeline.first), "last": (max(names), pipeline.last)}
+    found: set[str] = set()
+    for stage, held in names.items():
+        for name in sorted(held):
+            homes = {end: at for end, (at, each) in ends.items() if _matches_any(each, name)}
+            found.update(homes)
+            if homes and stage not in homes.values():
+                problem = f"{quote(name)} belongs to the {min(homes)} stage, but stage {stage}"
+                raise InvalidArgument(Reason.INVALID_SHARDS, f"{problem} holds it. Check the mesh")
+    # Adapters have neither end.
+    if found and (lacking := [end for end, (_, each) in ends.items() if each and end not in found]):
+        message = f"No file holds the tensors of the {lacking[0]} stage. Is a stage missing?"
+        raise InvalidArgument(Reason.MISSING_RANK, message)
+
+
 def assign(
     pipeline: Pipeline | None, names: Sequence[str], count: int, layers: Sequence[int]
 ) -> dict[str, dict[int, str]]:
@@ -56,11 +73,15 @@ def _stages_of(pipeline: Pipeline, name: str, starts: Sequence[int]) -> dict[int
         stage = bisect.bisect_right(starts, layer) - 1
         return {stage: renumbered(pipeline, name, -starts[stage] if pipeline.renumber else 0)}
     ends = ((0, pipeline.first), (len(starts) - 1, pipeline.last))
-    found = {stage: name for stage, each in ends if any(matches(one, name) for one in each)}
+    found = {stage: name for stage, each in ends if _matches_any(each, name)}
     if not found:
         message = f"{quote(name)} is in no layer, and in neither `first` nor `last` of `pipeline`"
         raise invalid_request(message)
     return found
+
+
+def _matches_any(patterns: Iterable[str], name: str) -> bool:
+    return any(matches(pattern, name) for pattern in patterns)
 
 
 def _count_layers(pipeline: Pipeline, names: Iterable[str], whose: str) -> int:

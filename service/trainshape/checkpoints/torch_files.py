@@ -78,7 +78,7 @@ def _flatten(path: Path, state: Any, prefix: str, level: int) -> Iterator[tuple[
 def _read_dtensor(file: RankFile, value: Any) -> Stored | None:
     own = fields(value)
     spec = fields(own["_spec"])
-    # Attributes of the mesh became private in torch 2.9.
+    # Later releases of torch have made these attributes private.
     mesh = {key.lstrip("_"): each for key, each in fields(spec["mesh"]).items()}
     coordinate = mesh["coordinate_on_dim"]
     if coordinate is None:

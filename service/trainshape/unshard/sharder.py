@@ -1,5 +1,6 @@
 """Cuts a tensor into shards, by running its plan backwards."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar, cast
@@ -74,10 +75,11 @@ def cut(plan: Plan, full: Tensor, multiples: Mapping[str, int]) -> list[Tensor]:
     return tensors
 
 
-def chunk_lengths(extent: int, count: int) -> list[int]:
+@functools.lru_cache(maxsize=64)  # Each rank of a large job asks the same.
+def chunk_lengths(extent: int, count: int) -> tuple[int, ...]:
     """The lengths that `torch.chunk` gives, and 0 for the chunks that it leaves out."""
     length = -(-extent // count)
-    return [max(0, min(length, extent - index * length)) for index in range(count)]
+    return tuple(max(0, min(length, extent - index * length)) for index in range(count))
 
 
 def _undo(step: Step, tensor: Tensor, count: int) -> list[Tensor]:
@@ -92,7 +94,7 @@ def _undo(step: Step, tensor: Tensor, count: int) -> list[Tensor]:
     return [_take(tensor, step.dim, runs) for runs in placed]
 
 
-def _input_extents(step: Step, extent: int, count: int) -> list[int]:
+def _input_extents(step: Step, extent: int, count: int) -> Sequence[int]:
     if step.part_copies:
         lengths = part_lengths(extent, step.part_weights)
         held = [length * each for length, each in zip(lengths, step.part_copies, strict=True)]

@@ -166,7 +166,7 @@ class Errors(_message.Message):
         CONSTRAINT_VIOLATED: Errors._Reason.ValueType  # 53
         """local: The Python client got an answer that breaks its request."""
         INVALID_FILE: Errors._Reason.ValueType  # 54
-        """local: A catalog, lengths, ranks or shard file can't be read as it stands."""
+        """local: A catalog, lengths, ranks, layout or shard file can't be read as it stands."""
         INVALID_RANKS: Errors._Reason.ValueType  # 55
         """local: The ranks given to the unshard library are not in a form that it takes."""
         INVALID_PLAN: Errors._Reason.ValueType  # 56
@@ -208,7 +208,7 @@ class Errors(_message.Message):
         WORKER_FAILED: Errors._Reason.ValueType  # 74
         """local: A worker ended while it was starting."""
         EXTRA_MISSING: Errors._Reason.ValueType  # 75
-        """local: Traces or a Hub name were asked for without the `otel` or `hub` extra."""
+        """local: Traces, a Hub name or a `.pt` file need the `otel`, `hub` or `torch` extra."""
         INVALID_USAGE: Errors._Reason.ValueType  # 76
         """local: A command's options or arguments are wrong. Only `--json` shows this reason."""
         IMPOSSIBLE_SHAPE: Errors._Reason.ValueType  # 77
@@ -378,7 +378,7 @@ class Errors(_message.Message):
     CONSTRAINT_VIOLATED: Errors.Reason.ValueType  # 53
     """local: The Python client got an answer that breaks its request."""
     INVALID_FILE: Errors.Reason.ValueType  # 54
-    """local: A catalog, lengths, ranks or shard file can't be read as it stands."""
+    """local: A catalog, lengths, ranks, layout or shard file can't be read as it stands."""
     INVALID_RANKS: Errors.Reason.ValueType  # 55
     """local: The ranks given to the unshard library are not in a form that it takes."""
     INVALID_PLAN: Errors.Reason.ValueType  # 56
@@ -420,7 +420,7 @@ class Errors(_message.Message):
     WORKER_FAILED: Errors.Reason.ValueType  # 74
     """local: A worker ended while it was starting."""
     EXTRA_MISSING: Errors.Reason.ValueType  # 75
-    """local: Traces or a Hub name were asked for without the `otel` or `hub` extra."""
+    """local: Traces, a Hub name or a `.pt` file need the `otel`, `hub` or `torch` extra."""
     INVALID_USAGE: Errors.Reason.ValueType  # 76
     """local: A command's options or arguments are wrong. Only `--json` shows this reason."""
     IMPOSSIBLE_SHAPE: Errors.Reason.ValueType  # 77
