@@ -40,13 +40,13 @@ def write_version(version: Version) -> pb.TrainingShapeVersion:
     snapshot.update(model_type=version.model_type, parameter_count=version.parameter_count)
     return pb.TrainingShapeVersion(
         name=version.name,
-        snapshot=snapshot,
+        snapshot=pb.Snapshot(**snapshot),
         digest=version.digest,
         state=pb.TrainingShapeVersion.State.Value(version.state),
         validated=version.state is State.VALIDATED,
         latest_validated=version.latest_validated,
         public=version.public,
-        evidence=version.evidence.stated() if version.evidence else None,
+        evidence=pb.Evidence(**version.evidence.stated()) if version.evidence else None,
         revoke_reason=version.revoke_reason,
         create_time=write_time(version.create_time),
     )
