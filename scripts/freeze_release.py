@@ -68,6 +68,9 @@ def populate(client) -> None:
     selected(client, "x", allow_compatible=True, model={**model, "base_model": ""})
     with suppress(NoTrainingConfiguration):
         selected(client, lora_rank=8, ranking="SMALLEST_CONTEXT")
+    job = {"base_model": "acme/base", "accelerator_type": "H100", "account": "acme"}
+    client.plan_launch(job=job, slots={"hostfile": "n[1-2]:8"}, command=["train.py"])
+    selected(client, account="acme", capacity=[{"accelerator_type": "H100", "free_nodes": 4}])
 
 
 def _populate_recipes_and_owners(client) -> None:

@@ -59,7 +59,8 @@ def test_a_released_database_answers_as_it_did_and_takes_writes(
         {"action": "RESTORED", "name": version_name("gone/pruned")}
     ]
     client.select_shape(base_model="acme/base", lora_rank=8, ranking="SMALLEST_CONTEXT")
-    assert [each.count for each in client.list_demand()] == [2, 1, 1]
+    counts = [each.count for each in client.list_demand()]
+    assert counts == [2] + [1] * (len(recorded["demand"]) - 1)
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)

@@ -1,0 +1,353 @@
+SET statement_timeout = 0;
+SET lock_timeout = 0;
+SET idle_in_transaction_session_timeout = 0;
+SET client_encoding = 'UTF8';
+SET standard_conforming_strings = on;
+SELECT pg_catalog.set_config('search_path', '', false);
+SET check_function_bodies = false;
+SET xmloption = content;
+SET client_min_messages = warning;
+SET row_security = off;
+
+SET default_tablespace = '';
+
+SET default_table_access_method = heap;
+
+CREATE TABLE public.accelerators (
+    accelerator_type text NOT NULL COLLATE pg_catalog."C",
+    since_revision bigint NOT NULL,
+    until_revision bigint NOT NULL,
+    record jsonb NOT NULL
+);
+
+
+CREATE TABLE public.alembic_version (
+    version_num character varying(32) NOT NULL
+);
+
+
+CREATE TABLE public.demand (
+    id bigint NOT NULL,
+    job text NOT NULL COLLATE pg_catalog."C",
+    base_model text NOT NULL COLLATE pg_catalog."C",
+    stated_parent text NOT NULL COLLATE pg_catalog."C",
+    stated_model_type text NOT NULL COLLATE pg_catalog."C",
+    allow_compatible boolean NOT NULL,
+    calls bigint NOT NULL,
+    last_time bigint NOT NULL,
+    account text DEFAULT ''::text NOT NULL COLLATE pg_catalog."C",
+    min_seq_len integer DEFAULT 0 NOT NULL,
+    max_seq_len integer DEFAULT 0 NOT NULL
+);
+
+
+CREATE TABLE public.demand_gaps (
+    account text NOT NULL COLLATE pg_catalog."C",
+    calls bigint NOT NULL,
+    last_time bigint NOT NULL
+);
+
+
+CREATE TABLE public.events (
+    revision bigint NOT NULL,
+    "position" integer NOT NULL,
+    "time" bigint NOT NULL,
+    actor text NOT NULL COLLATE pg_catalog."C",
+    action text NOT NULL COLLATE pg_catalog."C",
+    name text NOT NULL COLLATE pg_catalog."C"
+);
+
+
+CREATE TABLE public.head (
+    id bigint NOT NULL,
+    revision bigint NOT NULL,
+    "time" bigint NOT NULL
+);
+
+
+CREATE TABLE public.lost_revisions (
+    revision bigint NOT NULL,
+    first_revision bigint NOT NULL,
+    last_revision bigint NOT NULL
+);
+
+
+CREATE TABLE public.models (
+    base_model text NOT NULL COLLATE pg_catalog."C",
+    since_revision bigint NOT NULL,
+    until_revision bigint NOT NULL,
+    record jsonb NOT NULL,
+    derived_from text DEFAULT ''::text NOT NULL COLLATE pg_catalog."C",
+    account text DEFAULT ''::text NOT NULL COLLATE pg_catalog."C"
+);
+
+
+CREATE TABLE public.runs (
+    id text NOT NULL COLLATE pg_catalog."C",
+    shape text NOT NULL COLLATE pg_catalog."C",
+    version text NOT NULL COLLATE pg_catalog."C",
+    account text NOT NULL COLLATE pg_catalog."C",
+    create_time bigint NOT NULL,
+    proven_length integer NOT NULL,
+    changed_catalog boolean NOT NULL,
+    record jsonb NOT NULL
+);
+
+
+CREATE TABLE public.versions (
+    name text NOT NULL COLLATE pg_catalog."C",
+    shape text NOT NULL COLLATE pg_catalog."C",
+    account text NOT NULL COLLATE pg_catalog."C",
+    number integer NOT NULL,
+    digest text NOT NULL COLLATE pg_catalog."C",
+    create_time bigint NOT NULL,
+    model_type text NOT NULL COLLATE pg_catalog."C",
+    parameter_count bigint NOT NULL,
+    public boolean NOT NULL,
+    latest_validated boolean NOT NULL,
+    validate_revision bigint NOT NULL,
+    state text NOT NULL COLLATE pg_catalog."C",
+    base_model text NOT NULL COLLATE pg_catalog."C",
+    trainer_mode text NOT NULL COLLATE pg_catalog."C",
+    accelerator_type text NOT NULL COLLATE pg_catalog."C",
+    node_count integer NOT NULL,
+    accelerator_count integer NOT NULL,
+    max_supported_context_length integer NOT NULL,
+    deployment_shape_version text NOT NULL COLLATE pg_catalog."C",
+    tensor_parallelism integer NOT NULL,
+    evidence_kind text NOT NULL COLLATE pg_catalog."C",
+    folded_precision text NOT NULL COLLATE pg_catalog."C",
+    since_revision bigint NOT NULL,
+    until_revision bigint NOT NULL,
+    record jsonb NOT NULL,
+    folded_framework text DEFAULT ''::text NOT NULL COLLATE pg_catalog."C",
+    max_lora_rank integer DEFAULT 0 NOT NULL,
+    audience text DEFAULT ''::text NOT NULL COLLATE pg_catalog."C"
+);
+
+
+COPY public.accelerators (accelerator_type, since_revision, until_revision, record) FROM stdin;
+AMD_MI300X_192GB	0	9223372036854775807	{"vendor": "AMD", "aliases": ["AMD Instinct MI300X", "AMD_Instinct_MI300X_OAM", "MI300X"], "memory_gb": 192, "accelerator_type": "AMD_MI300X_192GB"}
+AMD_MI325X_256GB	0	9223372036854775807	{"vendor": "AMD", "aliases": ["AMD Instinct MI325X", "AMD-Instinct-MI325X-OAM"], "memory_gb": 256, "accelerator_type": "AMD_MI325X_256GB"}
+AMD_MI350X_288GB	0	9223372036854775807	{"vendor": "AMD", "aliases": ["AMD Instinct MI350X", "AMD-Instinct-MI350X-OAM"], "memory_gb": 288, "accelerator_type": "AMD_MI350X_288GB"}
+AMD_MI355X_288GB	0	9223372036854775807	{"vendor": "AMD", "aliases": ["AMD Instinct MI355X", "AMD-Instinct-MI355X-OAM"], "memory_gb": 288, "accelerator_type": "AMD_MI355X_288GB"}
+GOOGLE_TPU_V5P_95GB	0	9223372036854775807	{"vendor": "GOOGLE", "aliases": ["TPU-V5P", "tpu-v5p-slice"], "memory_gb": 95, "accelerator_type": "GOOGLE_TPU_V5P_95GB"}
+GOOGLE_TPU_V6E_32GB	0	9223372036854775807	{"vendor": "GOOGLE", "aliases": ["TPU-V6E", "tpu-v6e-slice"], "memory_gb": 32, "accelerator_type": "GOOGLE_TPU_V6E_32GB"}
+GOOGLE_TPU_V7X_192GB	0	9223372036854775807	{"vendor": "GOOGLE", "aliases": ["TPU-V7X", "tpu7x"], "memory_gb": 192, "accelerator_type": "GOOGLE_TPU_V7X_192GB"}
+NVIDIA_A100_40GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["A100-40G", "A100-40GB", "A100-SXM4-40GB", "NVIDIA A100-PCIE-40GB", "NVIDIA A100-SXM4-40GB", "nvidia-tesla-a100"], "memory_gb": 40, "accelerator_type": "NVIDIA_A100_40GB"}
+NVIDIA_A100_80GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["A100-80G", "A100-80GB", "A100-80GB-SXM", "A100-SXM4-80GB", "NVIDIA A100 80GB PCIe", "NVIDIA A100-SXM4-80GB", "a100l"], "memory_gb": 80, "accelerator_type": "NVIDIA_A100_80GB"}
+NVIDIA_A10G_24GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["A10G", "NVIDIA A10G"], "memory_gb": 24, "accelerator_type": "NVIDIA_A10G_24GB"}
+NVIDIA_B200_180GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["B200", "NVIDIA B200"], "memory_gb": 180, "accelerator_type": "NVIDIA_B200_180GB"}
+NVIDIA_B300_288GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["B300", "NVIDIA B300 SXM6 AC"], "memory_gb": 288, "accelerator_type": "NVIDIA_B300_288GB"}
+NVIDIA_GB200	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["GB200"], "memory_gb": 186, "accelerator_type": "NVIDIA_GB200"}
+NVIDIA_GB300	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["GB300"], "memory_gb": 279, "accelerator_type": "NVIDIA_GB300"}
+NVIDIA_H100_80GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["H100-MEGA", "H100-SXM", "NVIDIA H100 80GB HBM3", "h100", "nvidia-h100-mega-80gb"], "memory_gb": 80, "accelerator_type": "NVIDIA_H100_80GB"}
+NVIDIA_H100_96GB	0	9223372036854775807	{"vendor": "NVIDIA", "memory_gb": 96, "accelerator_type": "NVIDIA_H100_96GB"}
+NVIDIA_H100_NVL_94GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["H100-NVL", "NVIDIA H100 NVL"], "memory_gb": 94, "accelerator_type": "NVIDIA_H100_NVL_94GB"}
+NVIDIA_H100_PCIE_80GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["H100 PCIe", "NVIDIA H100 PCIe"], "memory_gb": 80, "accelerator_type": "NVIDIA_H100_PCIE_80GB"}
+NVIDIA_H200_141GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["H200", "H200-SXM", "NVIDIA H200"], "memory_gb": 141, "accelerator_type": "NVIDIA_H200_141GB"}
+NVIDIA_H200_NVL_141GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["NVIDIA H200 NVL"], "memory_gb": 141, "accelerator_type": "NVIDIA_H200_NVL_141GB"}
+NVIDIA_L40S_48GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["NVIDIA L40S", "l40s"], "memory_gb": 48, "accelerator_type": "NVIDIA_L40S_48GB"}
+NVIDIA_L4_24GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["L4", "NVIDIA L4"], "memory_gb": 24, "accelerator_type": "NVIDIA_L4_24GB"}
+NVIDIA_RTX4090_24GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["NVIDIA GeForce RTX 4090", "RTX 4090", "RTX4090"], "memory_gb": 24, "accelerator_type": "NVIDIA_RTX4090_24GB"}
+NVIDIA_RTXA6000_48GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["NVIDIA RTX A6000", "RTX A6000", "RTXA6000", "a6000"], "memory_gb": 48, "accelerator_type": "NVIDIA_RTXA6000_48GB"}
+NVIDIA_T4_16GB	0	9223372036854775807	{"vendor": "NVIDIA", "aliases": ["T4", "Tesla T4", "nvidia-tesla-t4"], "memory_gb": 16, "accelerator_type": "NVIDIA_T4_16GB"}
+ACME_X1	1	9223372036854775807	{"aliases": ["x1"], "memory_gb": 64, "accelerator_type": "ACME_X1"}
+ACME_X2	8	9223372036854775807	{"vendor": "NVIDIA", "memory_gb": 192, "precisions": ["BF16", "FP8"], "slurm_gres": "x2", "node_selector": {"example.com/gpu": "x2"}, "accelerator_type": "ACME_X2", "slurm_constraint": "fast", "usable_memory_mib": 190000}
+\.
+
+
+COPY public.alembic_version (version_num) FROM stdin;
+0006
+\.
+
+
+COPY public.demand (id, job, base_model, stated_parent, stated_model_type, allow_compatible, calls, last_time, account, min_seq_len, max_seq_len) FROM stdin;
+7631570430186281011	{"base_model":"acme/tuned","alternative_accelerator_types":["NVIDIA_H100_80GB","ACME_X1"],"account":"acme"}	acme/tuned			f	1	1767225600000000	acme	0	0
+-7919342078303317979	{"base_model":"x","allow_compatible":true,"model":{"model_type":"llama","parameter_count":8000000000}}	x		llama	t	1	1767225600000000		0	0
+4551688787544782346	{"base_model":"acme/base","lora_rank":8,"ranking":"SMALLEST_CONTEXT"}	acme/base			f	1	1767225600000000		0	0
+-238370625168893969	{"base_model":"acme/base","accelerator_type":"NVIDIA_H100_80GB","account":"acme","launch":{"hosts":[{"count":2,"slots":8}]}}	acme/base			f	1	1767225600000000	acme	0	0
+-4003959213687888044	{"base_model":"acme/base","account":"acme","capacity":[{"accelerator_type":"NVIDIA_H100_80GB"}]}	acme/base			f	1	1767225600000000	acme	0	0
+\.
+
+
+COPY public.demand_gaps (account, calls, last_time) FROM stdin;
+\.
+
+
+COPY public.events (revision, "position", "time", actor, action, name) FROM stdin;
+1	0	1767225600000000	anonymous	CREATED	accelerators/ACME_X1
+1	1	1767225600000000	anonymous	CREATED	models/acme/base
+1	2	1767225600000000	anonymous	CREATED	models/acme/tuned
+1	3	1767225600000000	anonymous	CREATED	accounts/acme/trainingShapes/full/versions/1
+1	4	1767225600000000	anonymous	VALIDATED	accounts/acme/trainingShapes/full/versions/1
+1	5	1767225600000000	anonymous	CREATED	accounts/acme/trainingShapes/rolled/versions/1
+1	6	1767225600000000	anonymous	VALIDATED	accounts/acme/trainingShapes/rolled/versions/1
+1	7	1767225600000000	anonymous	CREATED	accounts/gone/trainingShapes/pruned/versions/1
+1	8	1767225600000000	anonymous	VALIDATED	accounts/gone/trainingShapes/pruned/versions/1
+2	0	1767225600000308	anonymous	UPDATED	models/acme/base
+2	1	1767225600000308	anonymous	CREATED	accounts/acme/trainingShapes/rolled/versions/2
+2	2	1767225600000308	anonymous	VALIDATED	accounts/acme/trainingShapes/rolled/versions/2
+3	0	1767225600000821	anonymous	CREATED	accounts/acme/trainingShapes/rolled/versions/3
+3	1	1767225600000821	anonymous	UPDATED	accounts/acme/trainingShapes/rolled
+3	2	1767225600000821	anonymous	VALIDATED	accounts/acme/trainingShapes/rolled/versions/3
+4	0	1767225600001106	anonymous	REVOKED	accounts/acme/trainingShapes/rolled/versions/3
+4	1	1767225600001106	anonymous	RESTORED	accounts/acme/trainingShapes/rolled/versions/2
+5	0	1767225600001600	anonymous	CREATED	accounts/gone/trainingShapes/kept/versions/1
+5	1	1767225600001600	anonymous	VALIDATED	accounts/gone/trainingShapes/kept/versions/1
+5	2	1767225600001600	anonymous	REVOKED	accounts/gone/trainingShapes/pruned/versions/1
+6	0	1767225600001714	anonymous	CREATED	accounts/acme/trainingShapes/draft/versions/1
+7	0	1767225600001720	anonymous	CREATED	accounts/acme/trainingShapes/rolled/versions/4
+7	1	1767225600001720	anonymous	VALIDATED	accounts/acme/trainingShapes/rolled/versions/4
+7	2	1767225600001720	anonymous	REVOKED	accounts/acme/trainingShapes/rolled/versions/2
+8	0	1767225600002464	anonymous	CREATED	accelerators/ACME_X2
+8	1	1767225600002464	anonymous	CREATED	models/own/moe
+8	2	1767225600002464	anonymous	CREATED	accounts/own/trainingShapes/lora/versions/1
+8	3	1767225600002464	anonymous	VALIDATED	accounts/own/trainingShapes/lora/versions/1
+\.
+
+
+COPY public.head (id, revision, "time") FROM stdin;
+1	8	1767225600002464
+\.
+
+
+COPY public.lost_revisions (revision, first_revision, last_revision) FROM stdin;
+\.
+
+
+COPY public.models (base_model, since_revision, until_revision, record, derived_from, account) FROM stdin;
+acme/tuned	1	9223372036854775807	{"base_model": "acme/tuned", "derived_from": "acme/base"}	acme/base	
+acme/base	1	2	{"base_model": "acme/base", "model_type": "llama", "parameter_count": 8000000000}		
+acme/base	2	9223372036854775807	{"base_model": "acme/base", "model_type": "llama", "parameter_count": 8000000000, "num_attention_heads": 32}		
+own/moe	8	9223372036854775807	{"account": "own", "head_dim": 192, "base_model": "own/moe", "model_type": "deepseek_v3", "v_head_dim": 128, "vocab_size": 129280, "hidden_size": 7168, "num_experts": 256, "q_lora_rank": 1536, "kv_lora_rank": 512, "parameter_count": 671026404352, "num_dense_layers": 3, "qk_rope_head_dim": 64, "intermediate_size": 18432, "num_hidden_layers": 61, "num_attention_heads": 128, "num_key_value_heads": 128, "tie_word_embeddings": false, "moe_intermediate_size": 2048, "num_experts_per_token": 8, "max_position_embeddings": 163840, "shared_expert_intermediate_size": 2048}		own
+\.
+
+
+COPY public.runs (id, shape, version, account, create_time, proven_length, changed_catalog, record) FROM stdin;
+8a24a0eba8944c11c57330842935459b	accounts/acme/trainingShapes/rolled	accounts/acme/trainingShapes/rolled/versions/2		1767225600000000	1024	f	{"uri": "s3://é", "run_id": "succeeded", "outcome": "SUCCEEDED", "version": "accounts/acme/trainingShapes/rolled/versions/2", "reporter": "anonymous", "create_time": 1767225600000000, "max_seq_len": 1024, "peak_memory_bytes": 68719476736, "tokens_per_second_per_accelerator": 0.1}
+97a1fe2c404e28e0d376905889d7c994	accounts/acme/trainingShapes/rolled	accounts/acme/trainingShapes/rolled/versions/2		1767225600000001	0	f	{"uri": "s3://é", "run_id": "failed", "outcome": "FAILED", "version": "accounts/acme/trainingShapes/rolled/versions/2", "reporter": "anonymous", "create_time": 1767225600000001, "peak_memory_bytes": 68719476736, "tokens_per_second_per_accelerator": 0.1}
+a3e877f07838736f6b3d26d2846a8727	accounts/acme/trainingShapes/rolled	accounts/acme/trainingShapes/rolled/versions/2		1767225600000002	0	t	{"uri": "s3://é", "run_id": "out_of_memory", "outcome": "OUT_OF_MEMORY", "version": "accounts/acme/trainingShapes/rolled/versions/2", "reporter": "anonymous", "create_time": 1767225600000002, "max_seq_len": 4096, "peak_memory_bytes": 68719476736, "tokens_per_second_per_accelerator": 0.1}
+\.
+
+
+COPY public.versions (name, shape, account, number, digest, create_time, model_type, parameter_count, public, latest_validated, validate_revision, state, base_model, trainer_mode, accelerator_type, node_count, accelerator_count, max_supported_context_length, deployment_shape_version, tensor_parallelism, evidence_kind, folded_precision, since_revision, until_revision, record, folded_framework, max_lora_rank, audience) FROM stdin;
+accounts/acme/trainingShapes/full/versions/1	accounts/acme/trainingShapes/full	acme	1	aa1b9f3ca69f5201f7b4331816cfc81b20e9487b8a0176cd8bc89e3244bd3cdb	1767225600000000	llama	8000000000	t	t	1	VALIDATED	acme/base	POLICY_TRAINER	ACME_X1	2	8	4096	accounts/acme/deploymentShapes/d/versions/v1	2	PUBLISHED	bf16	1	9223372036854775807	{"name": "accounts/acme/trainingShapes/full/versions/1", "shape": "accounts/acme/trainingShapes/full", "state": "VALIDATED", "digest": "aa1b9f3ca69f5201f7b4331816cfc81b20e9487b8a0176cd8bc89e3244bd3cdb", "number": 1, "public": true, "account": "acme", "evidence": {"uri": "https://example.com/runs/1", "kind": "PUBLISHED", "note": "n", "tokens_per_second_per_accelerator": 0.1}, "snapshot": {"labels": {"note": "é 'quoted'\\t\\\\"}, "base_model": "acme/base", "node_count": 2, "trainer_mode": "POLICY_TRAINER", "accelerator_type": "ACME_X1", "accelerator_count": 8, "trainer_image_tag": "1.10", "deployment_image_tag": "2", "trainer_sharding_scheme": {"expert_parallelism": 4, "tensor_parallelism": 2, "context_parallelism": 2, "pipeline_parallelism": 2, "sequence_parallelism": true}, "deployment_shape_version": "accounts/acme/deploymentShapes/d/versions/v1", "base_model_weight_precision": "Bf16", "max_supported_context_length": 4096}, "model_type": "llama", "create_time": 1767225600000000, "create_revision": 1, "parameter_count": 8000000000, "applied_evidence": {"uri": "https://example.com/runs/1", "kind": "PUBLISHED", "note": "n", "tokens_per_second_per_accelerator": 0.1}, "latest_validated": true, "validate_revision": 1}		0	
+accounts/acme/trainingShapes/rolled/versions/1	accounts/acme/trainingShapes/rolled	acme	1	08bacfab4076f39ac4a22e34abe3324b2c902ce839cde3049113f2513fa6d141	1767225600000000	llama	8000000000	t	t	1	VALIDATED	acme/base	POLICY_TRAINER	NVIDIA_H100_80GB	1	8	4096		0	RUN		1	2	{"name": "accounts/acme/trainingShapes/rolled/versions/1", "shape": "accounts/acme/trainingShapes/rolled", "state": "VALIDATED", "digest": "08bacfab4076f39ac4a22e34abe3324b2c902ce839cde3049113f2513fa6d141", "number": 1, "public": true, "account": "acme", "evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "snapshot": {"base_model": "acme/base", "node_count": 1, "trainer_mode": "POLICY_TRAINER", "accelerator_type": "NVIDIA_H100_80GB", "accelerator_count": 8, "max_supported_context_length": 4096}, "model_type": "llama", "create_time": 1767225600000000, "create_revision": 1, "parameter_count": 8000000000, "applied_evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "latest_validated": true, "validate_revision": 1}		0	
+accounts/acme/trainingShapes/rolled/versions/1	accounts/acme/trainingShapes/rolled	acme	1	08bacfab4076f39ac4a22e34abe3324b2c902ce839cde3049113f2513fa6d141	1767225600000000	llama	8000000000	t	f	1	VALIDATED	acme/base	POLICY_TRAINER	NVIDIA_H100_80GB	1	8	4096		0	RUN		2	3	{"name": "accounts/acme/trainingShapes/rolled/versions/1", "shape": "accounts/acme/trainingShapes/rolled", "state": "VALIDATED", "digest": "08bacfab4076f39ac4a22e34abe3324b2c902ce839cde3049113f2513fa6d141", "number": 1, "public": true, "account": "acme", "evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "snapshot": {"base_model": "acme/base", "node_count": 1, "trainer_mode": "POLICY_TRAINER", "accelerator_type": "NVIDIA_H100_80GB", "accelerator_count": 8, "max_supported_context_length": 4096}, "model_type": "llama", "create_time": 1767225600000000, "create_revision": 1, "parameter_count": 8000000000, "applied_evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "validate_revision": 1}		0	
+accounts/gone/trainingShapes/pruned/versions/1	accounts/gone/trainingShapes/pruned	gone	1	d9b8fad50b6d61bb33e90c5a207b36e56fc3028255d754b1a995f5b49346626b	1767225600000000	llama	8000000000	t	t	1	VALIDATED	acme/base	LORA_TRAINER	NVIDIA_H100_80GB	1	8	4096		0	RUN		1	5	{"name": "accounts/gone/trainingShapes/pruned/versions/1", "shape": "accounts/gone/trainingShapes/pruned", "state": "VALIDATED", "digest": "d9b8fad50b6d61bb33e90c5a207b36e56fc3028255d754b1a995f5b49346626b", "number": 1, "public": true, "account": "gone", "evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "snapshot": {"base_model": "acme/base", "node_count": 1, "trainer_mode": "LORA_TRAINER", "accelerator_type": "NVIDIA_H100_80GB", "accelerator_count": 8, "max_supported_context_length": 4096}, "model_type": "llama", "create_time": 1767225600000000, "create_revision": 1, "parameter_count": 8000000000, "applied_evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "latest_validated": true, "validate_revision": 1}		0	
+accounts/acme/trainingShapes/rolled/versions/2	accounts/acme/trainingShapes/rolled	acme	2	718bec2ce92237cd0a3d73ecffe5edd0904db6699ea58d916330e24669d6361c	1767225600000308	llama	8000000000	t	t	2	VALIDATED	acme/base	POLICY_TRAINER	NVIDIA_H100_80GB	2	8	4096		0	RUN		2	3	{"name": "accounts/acme/trainingShapes/rolled/versions/2", "shape": "accounts/acme/trainingShapes/rolled", "state": "VALIDATED", "digest": "718bec2ce92237cd0a3d73ecffe5edd0904db6699ea58d916330e24669d6361c", "number": 2, "public": true, "account": "acme", "evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "snapshot": {"base_model": "acme/base", "node_count": 2, "trainer_mode": "POLICY_TRAINER", "accelerator_type": "NVIDIA_H100_80GB", "accelerator_count": 8, "max_supported_context_length": 4096}, "model_type": "llama", "create_time": 1767225600000308, "create_revision": 2, "parameter_count": 8000000000, "applied_evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "latest_validated": true, "validate_revision": 2}		0	
+accounts/acme/trainingShapes/rolled/versions/1	accounts/acme/trainingShapes/rolled	acme	1	08bacfab4076f39ac4a22e34abe3324b2c902ce839cde3049113f2513fa6d141	1767225600000000	llama	8000000000	f	f	1	VALIDATED	acme/base	POLICY_TRAINER	NVIDIA_H100_80GB	1	8	4096		0	RUN		3	9223372036854775807	{"name": "accounts/acme/trainingShapes/rolled/versions/1", "shape": "accounts/acme/trainingShapes/rolled", "state": "VALIDATED", "digest": "08bacfab4076f39ac4a22e34abe3324b2c902ce839cde3049113f2513fa6d141", "number": 1, "account": "acme", "evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "snapshot": {"base_model": "acme/base", "node_count": 1, "trainer_mode": "POLICY_TRAINER", "accelerator_type": "NVIDIA_H100_80GB", "accelerator_count": 8, "max_supported_context_length": 4096}, "model_type": "llama", "create_time": 1767225600000000, "create_revision": 1, "parameter_count": 8000000000, "applied_evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "validate_revision": 1}		0	acme
+accounts/acme/trainingShapes/rolled/versions/2	accounts/acme/trainingShapes/rolled	acme	2	718bec2ce92237cd0a3d73ecffe5edd0904db6699ea58d916330e24669d6361c	1767225600000308	llama	8000000000	f	f	2	VALIDATED	acme/base	POLICY_TRAINER	NVIDIA_H100_80GB	2	8	4096		0	RUN		3	4	{"name": "accounts/acme/trainingShapes/rolled/versions/2", "shape": "accounts/acme/trainingShapes/rolled", "state": "VALIDATED", "digest": "718bec2ce92237cd0a3d73ecffe5edd0904db6699ea58d916330e24669d6361c", "number": 2, "account": "acme", "evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "snapshot": {"base_model": "acme/base", "node_count": 2, "trainer_mode": "POLICY_TRAINER", "accelerator_type": "NVIDIA_H100_80GB", "accelerator_count": 8, "max_supported_context_length": 4096}, "model_type": "llama", "create_time": 1767225600000308, "create_revision": 2, "parameter_count": 8000000000, "applied_evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "validate_revision": 2}		0	acme
+accounts/acme/trainingShapes/rolled/versions/3	accounts/acme/trainingShapes/rolled	acme	3	f4b12b73db0337870da54e7e438afdd9674795de988b3653fa2f1e0744c96669	1767225600000821	llama	8000000000	f	t	3	VALIDATED	acme/base	POLICY_TRAINER	NVIDIA_H100_80GB	3	8	4096		0	RUN		3	4	{"name": "accounts/acme/trainingShapes/rolled/versions/3", "shape": "accounts/acme/trainingShapes/rolled", "state": "VALIDATED", "digest": "f4b12b73db0337870da54e7e438afdd9674795de988b3653fa2f1e0744c96669", "number": 3, "account": "acme", "evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "snapshot": {"base_model": "acme/base", "node_count": 3, "trainer_mode": "POLICY_TRAINER", "accelerator_type": "NVIDIA_H100_80GB", "accelerator_count": 8, "max_supported_context_length": 4096}, "model_type": "llama", "create_time": 1767225600000821, "create_revision": 3, "parameter_count": 8000000000, "applied_evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "latest_validated": true, "validate_revision": 3}		0	acme
+accounts/acme/trainingShapes/rolled/versions/2	accounts/acme/trainingShapes/rolled	acme	2	718bec2ce92237cd0a3d73ecffe5edd0904db6699ea58d916330e24669d6361c	1767225600000308	llama	8000000000	f	t	2	VALIDATED	acme/base	POLICY_TRAINER	NVIDIA_H100_80GB	2	8	4096		0	RUN		4	7	{"name": "accounts/acme/trainingShapes/rolled/versions/2", "shape": "accounts/acme/trainingShapes/rolled", "state": "VALIDATED", "digest": "718bec2ce92237cd0a3d73ecffe5edd0904db6699ea58d916330e24669d6361c", "number": 2, "account": "acme", "evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "snapshot": {"base_model": "acme/base", "node_count": 2, "trainer_mode": "POLICY_TRAINER", "accelerator_type": "NVIDIA_H100_80GB", "accelerator_count": 8, "max_supported_context_length": 4096}, "model_type": "llama", "create_time": 1767225600000308, "create_revision": 2, "parameter_count": 8000000000, "applied_evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "latest_validated": true, "validate_revision": 2}		0	acme
+accounts/acme/trainingShapes/rolled/versions/3	accounts/acme/trainingShapes/rolled	acme	3	f4b12b73db0337870da54e7e438afdd9674795de988b3653fa2f1e0744c96669	1767225600000821	llama	8000000000	f	f	3	REVOKED	acme/base	POLICY_TRAINER	NVIDIA_H100_80GB	3	8	4096		0	RUN		4	9223372036854775807	{"name": "accounts/acme/trainingShapes/rolled/versions/3", "shape": "accounts/acme/trainingShapes/rolled", "state": "REVOKED", "digest": "f4b12b73db0337870da54e7e438afdd9674795de988b3653fa2f1e0744c96669", "number": 3, "account": "acme", "evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "snapshot": {"base_model": "acme/base", "node_count": 3, "trainer_mode": "POLICY_TRAINER", "accelerator_type": "NVIDIA_H100_80GB", "accelerator_count": 8, "max_supported_context_length": 4096}, "model_type": "llama", "create_time": 1767225600000821, "revoke_reason": "NaN loss", "create_revision": 3, "parameter_count": 8000000000, "applied_evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "validate_revision": 3}		0	acme
+accounts/gone/trainingShapes/pruned/versions/1	accounts/gone/trainingShapes/pruned	gone	1	d9b8fad50b6d61bb33e90c5a207b36e56fc3028255d754b1a995f5b49346626b	1767225600000000	llama	8000000000	t	f	1	REVOKED	acme/base	LORA_TRAINER	NVIDIA_H100_80GB	1	8	4096		0	RUN		5	9223372036854775807	{"name": "accounts/gone/trainingShapes/pruned/versions/1", "shape": "accounts/gone/trainingShapes/pruned", "state": "REVOKED", "digest": "d9b8fad50b6d61bb33e90c5a207b36e56fc3028255d754b1a995f5b49346626b", "number": 1, "pruned": true, "public": true, "account": "gone", "evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "snapshot": {"base_model": "acme/base", "node_count": 1, "trainer_mode": "LORA_TRAINER", "accelerator_type": "NVIDIA_H100_80GB", "accelerator_count": 8, "max_supported_context_length": 4096}, "model_type": "llama", "create_time": 1767225600000000, "revoke_reason": "pruned: left out of the applied catalog", "create_revision": 1, "parameter_count": 8000000000, "applied_evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "validate_revision": 1}		0	
+accounts/gone/trainingShapes/kept/versions/1	accounts/gone/trainingShapes/kept	gone	1	9a7ec8592beabac9a4784316e65b67cc6e12eba489ece82efbee1d958248095b	1767225600001600	llama	8000000000	t	t	5	VALIDATED	acme/base	FORWARD_ONLY	NVIDIA_H100_80GB	1	8	4096		0	RUN		5	9223372036854775807	{"name": "accounts/gone/trainingShapes/kept/versions/1", "shape": "accounts/gone/trainingShapes/kept", "state": "VALIDATED", "digest": "9a7ec8592beabac9a4784316e65b67cc6e12eba489ece82efbee1d958248095b", "number": 1, "public": true, "account": "gone", "evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "snapshot": {"base_model": "acme/base", "node_count": 1, "trainer_mode": "FORWARD_ONLY", "accelerator_type": "NVIDIA_H100_80GB", "accelerator_count": 8, "max_supported_context_length": 4096}, "model_type": "llama", "create_time": 1767225600001600, "create_revision": 5, "parameter_count": 8000000000, "applied_evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "latest_validated": true, "validate_revision": 5}		0	
+accounts/acme/trainingShapes/draft/versions/1	accounts/acme/trainingShapes/draft	acme	1	57e074405f3b70be1365763deda72e9b89f5de6e67c69b49941aa3f85e385ed7	1767225600001714	llama	5	f	f	0	DRAFT	acme/base	POLICY_TRAINER	NVIDIA_H100_80GB	1	8	4096		0			6	9223372036854775807	{"name": "accounts/acme/trainingShapes/draft/versions/1", "shape": "accounts/acme/trainingShapes/draft", "digest": "57e074405f3b70be1365763deda72e9b89f5de6e67c69b49941aa3f85e385ed7", "number": 1, "account": "acme", "snapshot": {"base_model": "acme/base", "node_count": 1, "trainer_mode": "POLICY_TRAINER", "parameter_count": 5, "accelerator_type": "NVIDIA_H100_80GB", "accelerator_count": 8, "max_supported_context_length": 4096}, "model_type": "llama", "create_time": 1767225600001714, "create_revision": 6, "parameter_count": 5}		0	acme
+accounts/acme/trainingShapes/rolled/versions/2	accounts/acme/trainingShapes/rolled	acme	2	718bec2ce92237cd0a3d73ecffe5edd0904db6699ea58d916330e24669d6361c	1767225600000308	llama	8000000000	f	f	2	REVOKED	acme/base	POLICY_TRAINER	NVIDIA_H100_80GB	2	8	4096		0	RUN		7	9223372036854775807	{"name": "accounts/acme/trainingShapes/rolled/versions/2", "shape": "accounts/acme/trainingShapes/rolled", "state": "REVOKED", "digest": "718bec2ce92237cd0a3d73ecffe5edd0904db6699ea58d916330e24669d6361c", "number": 2, "account": "acme", "evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "snapshot": {"base_model": "acme/base", "node_count": 2, "trainer_mode": "POLICY_TRAINER", "accelerator_type": "NVIDIA_H100_80GB", "accelerator_count": 8, "max_supported_context_length": 4096}, "model_type": "llama", "create_time": 1767225600000308, "revoke_reason": "out of memory at 4,096 tokens, in run out_of_memory", "create_revision": 2, "parameter_count": 8000000000, "applied_evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "validate_revision": 2}		0	acme
+accounts/acme/trainingShapes/rolled/versions/4	accounts/acme/trainingShapes/rolled	acme	4	0da103ab62f69b74a73ef1f2f343d268e0937cefa9149394642ccc00181a005a	1767225600001720	llama	8000000000	f	t	7	VALIDATED	acme/base	POLICY_TRAINER	NVIDIA_H100_80GB	2	8	1024		0	RUN		7	9223372036854775807	{"name": "accounts/acme/trainingShapes/rolled/versions/4", "shape": "accounts/acme/trainingShapes/rolled", "state": "VALIDATED", "digest": "0da103ab62f69b74a73ef1f2f343d268e0937cefa9149394642ccc00181a005a", "number": 4, "account": "acme", "evidence": {"uri": "s3://é", "kind": "RUN", "note": "run succeeded succeeded at 1,024 tokens", "tokens_per_second_per_accelerator": 0.1}, "snapshot": {"base_model": "acme/base", "node_count": 2, "trainer_mode": "POLICY_TRAINER", "accelerator_type": "NVIDIA_H100_80GB", "accelerator_count": 8, "max_supported_context_length": 1024}, "model_type": "llama", "create_time": 1767225600001720, "create_revision": 7, "parameter_count": 8000000000, "latest_validated": true, "validate_revision": 7}		0	acme
+accounts/own/trainingShapes/lora/versions/1	accounts/own/trainingShapes/lora	own	1	ffadf8a0f1ee7212324263c32eff20c5e360b68d7c48cdd405ad5bf487fbbea0	1767225600002464	deepseek_v3	671026404352	f	t	8	VALIDATED	own/moe	LORA_TRAINER	ACME_X2	16	8	4096		0	RUN		8	9223372036854775807	{"name": "accounts/own/trainingShapes/lora/versions/1", "shape": "accounts/own/trainingShapes/lora", "state": "VALIDATED", "digest": "ffadf8a0f1ee7212324263c32eff20c5e360b68d7c48cdd405ad5bf487fbbea0", "number": 1, "account": "own", "evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "snapshot": {"recipe": {"framework": "megatron", "optimizer": "ADAM", "data_sharding": "ZERO1", "max_lora_rank": 16, "pipeline_layers": [30, 31], "micro_batch_size": 1, "global_batch_size": 512, "offload_optimizer": false, "activation_checkpointing": "FULL"}, "base_model": "own/moe", "node_count": 16, "trainer_mode": "LORA_TRAINER", "accelerator_type": "ACME_X2", "accelerator_count": 8, "trainer_sharding_scheme": {"expert_parallelism": 64, "pipeline_parallelism": 2}, "max_supported_context_length": 4096}, "model_type": "deepseek_v3", "create_time": 1767225600002464, "create_revision": 8, "parameter_count": 671026404352, "applied_evidence": {"uri": "https://example.com/runs/1", "kind": "RUN"}, "latest_validated": true, "validate_revision": 8}	megatron	16	own
+\.
+
+
+ALTER TABLE ONLY public.accelerators
+    ADD CONSTRAINT accelerators_pkey PRIMARY KEY (accelerator_type, until_revision);
+
+
+ALTER TABLE ONLY public.alembic_version
+    ADD CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num);
+
+
+ALTER TABLE ONLY public.demand_gaps
+    ADD CONSTRAINT demand_gaps_pkey PRIMARY KEY (account);
+
+
+ALTER TABLE ONLY public.demand
+    ADD CONSTRAINT demand_pkey PRIMARY KEY (id);
+
+
+ALTER TABLE ONLY public.events
+    ADD CONSTRAINT events_pkey PRIMARY KEY (revision, "position");
+
+
+ALTER TABLE ONLY public.head
+    ADD CONSTRAINT head_pkey PRIMARY KEY (id);
+
+
+ALTER TABLE ONLY public.lost_revisions
+    ADD CONSTRAINT lost_revisions_pkey PRIMARY KEY (revision);
+
+
+ALTER TABLE ONLY public.models
+    ADD CONSTRAINT models_pkey PRIMARY KEY (base_model, until_revision);
+
+
+ALTER TABLE ONLY public.runs
+    ADD CONSTRAINT runs_pkey PRIMARY KEY (id);
+
+
+ALTER TABLE ONLY public.versions
+    ADD CONSTRAINT versions_pkey PRIMARY KEY (name, until_revision);
+
+
+CREATE INDEX compatible_demand ON public.demand USING btree (base_model, stated_parent) WHERE allow_compatible;
+
+
+CREATE INDEX demand_by_account ON public.demand USING btree (account);
+
+
+CREATE INDEX demand_by_calls ON public.demand USING btree (calls, last_time, id);
+
+
+CREATE INDEX demand_by_model ON public.demand USING btree (base_model, account);
+
+
+CREATE INDEX demand_by_parent ON public.demand USING btree (stated_parent, account) WHERE (stated_parent <> ''::text);
+
+
+CREATE INDEX demand_by_type ON public.demand USING btree (stated_model_type, account) WHERE (stated_model_type <> ''::text);
+
+
+CREATE INDEX models_by_owner ON public.models USING btree (account, base_model);
+
+
+CREATE INDEX models_by_parent ON public.models USING btree (derived_from, account);
+
+
+CREATE INDEX models_by_revision ON public.models USING btree (since_revision);
+
+
+CREATE UNIQUE INDEX one_latest_a_shape ON public.versions USING btree (shape) WHERE ((until_revision = '9223372036854775807'::bigint) AND latest_validated);
+
+
+CREATE UNIQUE INDEX one_version_a_digest ON public.versions USING btree (shape, digest) WHERE (until_revision = '9223372036854775807'::bigint);
+
+
+CREATE INDEX runs_by_account ON public.runs USING btree (version, account, proven_length, create_time);
+
+
+CREATE UNIQUE INDEX runs_by_shape ON public.runs USING btree (shape, create_time);
+
+
+CREATE INDEX runs_by_version ON public.runs USING btree (version, create_time);
+
+
+CREATE INDEX versions_by_age ON public.versions USING btree (create_time, name);
+
+
+CREATE INDEX versions_by_context ON public.versions USING btree (max_supported_context_length);
+
+
+CREATE INDEX versions_by_family ON public.versions USING btree (model_type, audience, parameter_count);
+
+
+CREATE INDEX versions_by_lora_rank ON public.versions USING btree (max_lora_rank) WHERE (max_lora_rank > 0);
+
+
+CREATE INDEX versions_by_model ON public.versions USING btree (base_model, audience, trainer_mode);
+
+
+CREATE INDEX versions_by_revision ON public.versions USING btree (since_revision);
+
+
