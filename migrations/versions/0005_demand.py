@@ -23,7 +23,7 @@ def upgrade() -> None:
     op.create_index("demand_by_account", "demand", ["account"])
     partial_index("demand_by_parent", "stated_parent account", "stated_parent <> ''")
     partial_index("demand_by_type", "stated_model_type account", "stated_model_type <> ''")
-    partial_index("compatible_demand", "base_model stated_parent", "allow_compatible")
+    partial_index("compatible_demand", "base_model", "allow_compatible")
     op.create_table(
         "demand_gaps",
         sa.Column("account", TEXT, nullable=False),

@@ -50,7 +50,7 @@ def test_variables_stand_for_options(cli, starter_server, monkeypatch):
         (["copy", "--database", "absent.db", "--to", "b.db"], 1, "holds no catalog"),
         (["serve", "--tls-client-ca", "x"], 2, "--tls-cert"),
         (["serve", "--tokens", "absent.yaml"], 1, "absent.yaml: No such file"),
-        (["token", "a", "--role", "editor", "--account", "acme"], 1, "only a reader"),
+        (["token", "a", "--role", "operator", "--account", "acme"], 1, "only a reader"),
     ],
 )
 def test_a_mistake_gets_a_message_and_its_status(

@@ -210,15 +210,20 @@ def test_the_longest_names_that_are_allowed_can_be_stored(start_server, new_data
     rng = random.Random(0)
     name = "".join(chr(rng.randrange(0x10000, 0x30000)) for _ in range(512))
     client = start_server(new_database()).client()
+    account, tuned = "a" * 128, name[::-1]
     apply(
         client,
-        shape(f"{'a' * 128}/{'b' * 128}", base_model=name, accelerator_type=name),
-        models=[{"base_model": name, "model_type": name, "parameter_count": 1}],
+        shape(f"{account}/{'b' * 128}", public=False, base_model=name, accelerator_type=name),
+        models=[
+            {"base_model": name, "model_type": name, "parameter_count": 1},
+            {"base_model": tuned, "derived_from": name, "account": account},
+        ],
         accelerators=[{"accelerator_type": name}],
     )
     facts = {"derived_from": name, "model_type": name}
-    client.select_shape(base_model=name, model=facts, allow_compatible=True)
-    assert [each.met for each in client.list_demand()] == [True]
+    for model in (name, tuned):
+        client.select_shape(base_model=model, model=facts, allow_compatible=True, account=account)
+    assert [each.met for each in client.list_demand()] == [True, True]
 
 
 def test_a_fault_of_ours_is_logged_and_tells_the_caller_only_the_request_id(

@@ -152,7 +152,7 @@ demand = sa.Table(
     sa.Index("demand_by_account", "account"),
     _partial("demand_by_parent", "stated_parent", "account", where="stated_parent <> ''"),
     _partial("demand_by_type", "stated_model_type", "account", where="stated_model_type <> ''"),
-    _partial("compatible_demand", "base_model", "stated_parent", where="allow_compatible"),
+    _partial("compatible_demand", "base_model", where="allow_compatible"),
     sa.Index("demand_by_calls", "calls", "last_time", "id"),
 )
 
