@@ -63,7 +63,7 @@ class _PostgresReads:
         self._idle: list[Any] = []
         self._resets = database.resets
         self._connector = ThreadPoolExecutor(1, "db-connect")
-        self._connecting: asyncio.Future[Any] | None = None
+        self._connecting: asyncio.Task[None] | None = None
 
     async def head(self) -> Head:
         """This and `holds` take a connection without waiting for one, so run one at a time."""
@@ -138,19 +138,18 @@ class _PostgresReads:
         """The attempt outlives the read that began it, so it gets past any silent hosts."""
         async with asyncio.timeout_at(deadline):
             while not self._idle:
-                if self._connecting is None:
-                    self._connecting = asyncio.wrap_future(
-                        self._connector.submit(self._database.connect_to_postgres)
-                    )
-                    self._connecting.add_done_callback(self._connected)
+                if self._connecting is None or self._connecting.done():
+                    self._connecting = asyncio.create_task(self._add_connection())
+                    # If every read has left, asyncio would log a failure as unseen.
+                    self._connecting.add_done_callback(asyncio.Task.exception)
                 await asyncio.shield(self._connecting)
         return self._idle.pop()
 
-    def _connected(self, attempt: asyncio.Future[Any]) -> None:
-        self._connecting = None
-        if not attempt.exception():
-            self._follow_resets()
-            self._idle.append(attempt.result())
+    async def _add_connection(self) -> None:
+        attempt = self._connector.submit(self._database.connect_to_postgres)
+        connection = await asyncio.wrap_future(attempt)
+        self._follow_resets()
+        self._idle.append(connection)
 
     def _follow_resets(self) -> None:
         if self._resets != self._database.resets:
