@@ -1,10 +1,10 @@
-"""No selection, page or dry run reads a whole table, on either database."""
+"""No selection, page, dry run or small write reads a whole table, on either database."""
 
 import re
 
 import sqlalchemy as sa
 
-from tests.support.catalogs import apply, shape, shape_name, version_name
+from tests.support.catalogs import apply, selected, shape, shape_name, version_name
 from trainshape.store.database import Database
 from trainshape.v1.catalog_pb2 import ListVersionsRequest
 
@@ -14,6 +14,8 @@ def test_every_query_of_the_busy_calls_searches_an_index(server, client):
         {"base_model": f"m{n}", "model_type": f"t{n}", "parameter_count": 9} for n in range(300)
     ]
     apply(client, *(shape(f"s{n}", base_model=f"m{n % 300}") for n in range(3000)), models=models)
+    # Otherwise the server might follow that write, which touched every row, while we record.
+    selected(client, "m0")
     statements = []
 
     def record(_connection, _cursor, statement, parameters, _context, _many):
@@ -36,6 +38,8 @@ def test_every_query_of_the_busy_calls_searches_an_index(server, client):
             next(pages)
             statements.pop()  # A first page starts at the end of its index, and needs no search.
             next(pages)
+        apply(client, shape("s0", base_model="m0", node_count=2))
+        selected(client, "m0")
     finally:
         sa.event.remove(sa.Engine, "before_cursor_execute", record)
     assert len(statements) >= 9
