@@ -32,6 +32,8 @@ class Selector:
         request_id: str,
         max_staleness: float = 0,
         launch: LaunchNeeds | None = None,
+        *,
+        only_best: bool = False,
     ) -> list[Answer]:
         """An answer for each job, all at one revision, or a miss or `NO_CAPACITY`.
 
@@ -39,10 +41,10 @@ class Selector:
         `launch` is only recorded with the demand.
         """
         view = self._views.confirmed_within(max_staleness) if max_staleness else None
-        ranked = await self._rank(view, jobs, request_id, stale=True) if view else []
+        ranked = await self._rank(view, jobs, request_id, only_best, stale=True) if view else []
         if view is None or not all(answer.choices for _, answer in ranked):
             view = await self._views.current()
-            ranked = await self._rank(view, jobs, request_id, stale=False)
+            ranked = await self._rank(view, jobs, request_id, only_best, stale=False)
         refusal: TrainshapeError | None = None
         for criteria, answer in ranked:
             self._demand.record(criteria.job, launch)
@@ -62,11 +64,11 @@ class Selector:
         return [answer for _, answer in ranked]
 
     async def _rank(
-        self, view: View, jobs: Sequence[Job], request_id: str, *, stale: bool
+        self, view: View, jobs: Sequence[Job], request_id: str, only_best: bool, *, stale: bool
     ) -> list[tuple[Criteria, Answer]]:
         ranked = []
         for job in jobs:
-            criteria, choices, rejected = await view.ranked(job)
+            criteria, choices, rejected = await view.ranked(job, only_best)
             waiting = []
             for version, failed in rejected:
                 # The SQL filter leaves capacity out, so that its rows can be cached.

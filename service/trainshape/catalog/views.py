@@ -42,12 +42,15 @@ class View:
         self._metrics = metrics
         self._reading = SharedReads[Filter, list[Version]]()
 
-    async def ranked(self, job: Job) -> tuple[Criteria, list[Choice], list[Verdict]]:
+    async def ranked(
+        self, job: Job, only_best: bool
+    ) -> tuple[Criteria, list[Choice], list[Verdict]]:
         """The job as this revision reads it, its filter's rows in order, and any that don't fit."""
         lookup = self.lookup
         criteria, shared = lookup.prepare(job)
         versions = await self._versions((candidates.fitting_versions, shared))
-        return criteria, *rank(criteria, versions, functools.partial(lookup.faults, job.account))
+        faults_of = functools.partial(lookup.faults, job.account)
+        return criteria, *rank(criteria, versions, faults_of, only_best)
 
     async def related(self, criteria: Criteria) -> list[Version]:
         """A bounded sample of the versions that explain a miss. It has the pinned one."""

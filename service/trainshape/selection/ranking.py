@@ -29,7 +29,7 @@ class Choice(NamedTuple):
 
 class Answer(NamedTuple):
     choices: list[Choice]
-    """Every version that fits, best first."""
+    """The versions that fit, best first: all of them, unless only the best was asked for."""
     revision: int
     stale: bool = False
     waiting: Sequence[Version] = ()
@@ -71,25 +71,39 @@ _ORDERS: dict[Ranking, Callable[[Version], tuple[float, ...]]] = {
 
 
 def rank(
-    criteria: Criteria, versions: Iterable[Version], faults_of: Callable[[Version], Faults]
+    criteria: Criteria,
+    versions: Iterable[Version],
+    faults_of: Callable[[Version], Faults],
+    only_best: bool = False,
 ) -> tuple[list[Choice], list[Verdict]]:
-    """The versions that meet every constraint, best first, and those that don't."""
+    """The versions that meet every constraint, best first, and those that don't.
+
+    With `only_best`, the choices after the first may be left out.
+    """
     job = criteria.job
     preferred, takes_lora = job.accelerator_types, job.takes_lora_reference
     order = _ORDERS.get(job.ranking) or functools.partial(_cheapest, job.capacity)
-    fitting: list[tuple[Any, ...]] = []
-    rejected = []
-    for version in versions:
-        if failed := failures(criteria, version):
-            rejected.append(Verdict(version, failed))
-            continue
-        snapshot, match, faults = version.snapshot, match_of(criteria, version), faults_of(version)
+
+    def placed(version: Version, faults: Faults = ()) -> tuple[Any, ...]:
+        snapshot, match = version.snapshot, match_of(criteria, version)
         # A forward-only shape that can't run must not keep a sound LoRA one from being chosen.
         stand_in = takes_lora and snapshot.trainer_mode is TrainerMode.LORA_TRAINER
         last_resort = stand_in or (takes_lora and bool(faults))
         preference = preferred.index(snapshot.accelerator_type) if preferred else 0
         quantized = is_quantized(snapshot.base_model_weight_precision)
         place = (last_resort, match, bool(faults), stand_in, preference, quantized, order(version))
-        fitting.append((*place, version.name, version, match, faults))
-    fitting.sort()
-    return [Choice(*entry[-3:]) for entry in fitting], rejected
+        return *place, version.name, version, match, faults
+
+    fitting, rejected = [], []
+    for version in versions:
+        if failed := failures(criteria, version):
+            rejected.append(Verdict(version, failed))
+        else:
+            fitting.append(version)
+    if only_best and fitting:
+        # Faults only move a version down. So if this one has none, the others need no checking.
+        best = Choice(*min(map(placed, fitting))[-3:])
+        if not faults_of(best.version):
+            return [best], rejected
+    entries = sorted([placed(version, faults_of(version)) for version in fitting])
+    return [Choice(*entry[-3:]) for entry in entries], rejected

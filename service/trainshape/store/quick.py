@@ -7,7 +7,7 @@ import asyncio
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainshape.domain.changes import Head
 from trainshape.store.database import Database, Query, Rows
@@ -18,6 +18,7 @@ from trainshape.store.reader import HEAD_QUERY
 
 _TIMEOUT_SECONDS = 3.0
 MAX_CONCURRENT_FILTERS = 3
+_MAX_QUERIES_IN_BATCH = 32
 
 
 def quick_reads(database: Database) -> "_SqliteReads | _PostgresReads":
@@ -48,6 +49,11 @@ class _SqliteReads:
         self._connection.close()
 
 
+class _Batch(NamedTuple):
+    queries: list[Query]
+    rows: asyncio.Task[list[Rows]]
+
+
 class _PostgresReads:
     """Straight through libpq: with a cursor, a busy server makes an eighth fewer selections.
 
@@ -60,6 +66,8 @@ class _PostgresReads:
         self._transformer, self._any_format = Transformer, PyFormat.AUTO
         self._database = database
         self._semaphore = asyncio.Semaphore(MAX_CONCURRENT_FILTERS)
+        self._filling: _Batch | None = None
+        """The batch that has not been sent yet."""
         self._idle: list[Any] = []
         self._resets = database.resets
         self._connector = ThreadPoolExecutor(1, "db-connect")
@@ -73,16 +81,37 @@ class _PostgresReads:
         return await self._run(time_query(head.revision), _deadline()) == [(head.time,)]
 
     async def rows(self, query: Query) -> Rows:
-        # The wait for the semaphore is bounded: the reads ahead all have earlier deadlines.
-        deadline = _deadline()
-        async with self._semaphore:
-            return await self._run(query, deadline)
+        """Queries that wait together share a round trip, so all must give the same columns."""
+        batch = self._filling
+        if batch is None or len(batch.queries) == _MAX_QUERIES_IN_BATCH:
+            queries: list[Query] = []
+            sending = asyncio.create_task(self._run_batch(queries, _deadline()))
+            batch = self._filling = _Batch(queries, sending)
+        position = len(batch.queries)
+        batch.queries.append(query)
+        return (await batch.rows)[position]
 
     async def close(self) -> None:
         if self._connecting:
             await asyncio.wait([self._connecting])
         self._connector.shutdown()
         self._drop_idle()
+
+    async def _run_batch(self, queries: list[Query], deadline: float) -> list[Rows]:
+        # The wait for the semaphore is bounded: the reads ahead all have earlier deadlines.
+        async with self._semaphore:
+            if self._filling and self._filling.queries is queries:
+                self._filling = None
+            sql = " UNION ALL ".join(
+                f"SELECT {position}, * FROM ({each.sql}) AS query"
+                for position, each in enumerate(queries)
+            )
+            values = [value for each in queries for value in each.values]
+            found = await self._run(Query(sql, values), deadline)
+        rows: list[list[Any]] = [[] for _ in queries]
+        for row in found:
+            rows[row[0]].append(row[1:])
+        return list(rows)
 
     async def _run(self, query: Query, deadline: float) -> Rows:
         loop = asyncio.get_running_loop()

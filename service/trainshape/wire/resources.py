@@ -1,5 +1,7 @@
 """Versions and catalogs, to and from their messages. Records map their own fields, by name."""
 
+from typing import Any
+
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from trainshape.domain.accelerators import Accelerator
@@ -36,17 +38,22 @@ def write_time(microseconds: int) -> Timestamp:
 
 
 def write_version(version: Version) -> pb.TrainingShapeVersion:
+    return pb.TrainingShapeVersion(**version_fields(version))
+
+
+def version_fields(version: Version) -> dict[str, Any]:
+    """Plain data, from which protobuf builds nested messages without copying them."""
     snapshot = version.snapshot.stated()
     snapshot.update(model_type=version.model_type, parameter_count=version.parameter_count)
-    return pb.TrainingShapeVersion(
-        name=version.name,
-        snapshot=pb.Snapshot(**snapshot),
-        digest=version.digest,
-        state=pb.TrainingShapeVersion.State.Value(version.state),
-        validated=version.state is State.VALIDATED,
-        latest_validated=version.latest_validated,
-        public=version.public,
-        evidence=pb.Evidence(**version.evidence.stated()) if version.evidence else None,
-        revoke_reason=version.revoke_reason,
-        create_time=write_time(version.create_time),
-    )
+    return {
+        "name": version.name,
+        "snapshot": snapshot,
+        "digest": version.digest,
+        "state": version.state,
+        "validated": version.state is State.VALIDATED,
+        "latest_validated": version.latest_validated,
+        "public": version.public,
+        "evidence": version.evidence.stated() if version.evidence else None,
+        "revoke_reason": version.revoke_reason,
+        "create_time": write_time(version.create_time),
+    }

@@ -1,6 +1,7 @@
 """Jobs, answers, explanations and demand, to and from their messages."""
 
 import functools
+from typing import Any
 
 from trainshape.domain.demand import Demand
 from trainshape.domain.errors import InvalidArgument, Reason, check_not_negative
@@ -10,7 +11,7 @@ from trainshape.selection.constraints import Match
 from trainshape.selection.diagnosis import Explanation
 from trainshape.selection.ranking import Answer
 from trainshape.v1 import selection_pb2 as pb
-from trainshape.wire.resources import write_time, write_version
+from trainshape.wire.resources import version_fields, write_time, write_version
 
 _MAX_ALTERNATIVES = 10
 _MAX_CANDIDATES = 1000
@@ -66,8 +67,8 @@ def serialize_answer(answer: Answer, max_alternatives: int, request_id: str) -> 
 
 @functools.lru_cache(maxsize=4096)
 def _serialized_choice(version: Version, match: Match) -> bytes:
-    found = pb.SelectShapeResponse.Match.ValueType(match)
-    return pb.SelectShapeResponse(version=write_version(version), match=found).SerializeToString()
+    fields: dict[str, Any] = {"version": version_fields(version), "match": match}
+    return pb.SelectShapeResponse(**fields).SerializeToString()
 
 
 def write_explanation(

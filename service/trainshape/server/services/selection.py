@@ -38,7 +38,9 @@ class SelectionService:
     @rpc(Role.READER, "account", parse=read_selection)
     async def select_shape(self, request: SelectionRequest, call: Call) -> bytes:
         job, max_alternatives, max_staleness = request
-        (answer,) = await self._selector.select([job], call.request_id, max_staleness)
+        (answer,) = await self._selector.select(
+            [job], call.request_id, max_staleness, only_best=not max_alternatives
+        )
         return serialize_answer(answer, max_alternatives, call.request_id)
 
     @rpc(Role.READER, "requests.account")
@@ -49,7 +51,10 @@ class SelectionService:
         # One revision answers them all, so the strictest bound holds.
         max_staleness = min((each.max_staleness for each in selections), default=0)
         jobs = [each.job for each in selections]
-        answers = await self._selector.select(jobs, call.request_id, max_staleness)
+        only_best = not any(each.max_alternatives for each in selections)
+        answers = await self._selector.select(
+            jobs, call.request_id, max_staleness, only_best=only_best
+        )
         return pb.BatchSelectShapesResponse(
             responses=[
                 write_answer(answer, each.max_alternatives, call.request_id)
