@@ -86,6 +86,7 @@ def copy_catalog(source: Database, target: Database) -> int:
                         table, (row._asdict() for row in reading.execute(table.select()))
                     )
             writing.analyze(tables.versions)
+            writing.analyze(tables.models)
             writing.commit()
     return revision
 

@@ -74,6 +74,8 @@ class Writer:
         self._add(versions, (each for each in edited if each.create_revision == revision))
         if len(edited) >= _BULK_ROWS:
             self._session.analyze(versions)
+        if len(models) >= _BULK_ROWS:
+            self._session.analyze(tables.models)
         events = (
             Event(revision, position, time, actor, change.action.value, change.name)._asdict()
             for position, change in enumerate(changes)
