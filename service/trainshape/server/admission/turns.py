@@ -25,6 +25,8 @@ _MAX_QUEUED_BETWEEN_ROUNDS = 512
 # gRPC takes about four passes of the event loop from one call to the next that it holds. Counting
 # passes and not time, a worker that must share its core isn't taken for an idle one.
 _PASSES_TO_NEXT_CALL = 8
+_CALLS_BACK_TO_BACK = 3
+_WAITING_IN_OVERLOAD = 16
 _POLL_SECONDS = 0.001
 _MAX_POLLS = 50
 
@@ -37,6 +39,7 @@ class Turns:
         self._round = min(max(limit.maximum // 2, 1), _MAX_ROUND)
         self._left_in_round = self._round
         self._call_is_coming = False
+        self._handed_over = 0
         self._rounds: asyncio.Task[None] | None = None
 
     @property
@@ -46,6 +49,7 @@ class Turns:
     def expect(self) -> None:
         """gRPC has handed a call over, and is about to read its request."""
         self._call_is_coming = True
+        self._handed_over += 1
 
     def take(self, *, is_large: bool) -> Turn | None:
         """None if the call may go on now. Otherwise its turn, which may raise a refusal."""
@@ -75,10 +79,24 @@ class Turns:
         enough = min(self.waiting + _MAX_QUEUED_BETWEEN_ROUNDS, MAX_WAITING)
         most, idle_polls = self.waiting, 0
         # An expected call may never come: its token may be refused, or its caller may have left.
-        while await self._is_call_coming() and self.waiting < enough and idle_polls < _MAX_POLLS:
+        while await self._does_grpc_hold_more() and self.waiting < enough and idle_polls < _MAX_POLLS:
             await asyncio.sleep(_POLL_SECONDS)
             idle_polls = 0 if self.waiting > most else idle_polls + 1
             most = max(most, self.waiting)
+
+    async def _does_grpc_hold_more(self) -> bool:
+        """At a steady rate, some call is nearly always coming, and waiting for it only adds delay.
+
+        So until the queue shows an overload, it takes several calls back to back.
+        """
+        if self.waiting >= min(self._round, _WAITING_IN_OVERLOAD):
+            return await self._is_call_coming()
+        enough = self._handed_over + _CALLS_BACK_TO_BACK
+        for _ in range(_CALLS_BACK_TO_BACK * _PASSES_TO_NEXT_CALL):
+            await asyncio.sleep(0)
+            if self._handed_over >= enough:
+                return True
+        return False
 
     async def _is_call_coming(self) -> bool:
         for _ in range(_PASSES_TO_NEXT_CALL):
