@@ -79,7 +79,9 @@ class Turns:
         enough = min(self.waiting + _MAX_QUEUED_BETWEEN_ROUNDS, MAX_WAITING)
         most, idle_polls = self.waiting, 0
         # An expected call may never come: its token may be refused, or its caller may have left.
-        while await self._does_grpc_hold_more() and self.waiting < enough and idle_polls < _MAX_POLLS:
+        while (
+            await self._does_grpc_hold_more() and self.waiting < enough and idle_polls < _MAX_POLLS
+        ):
             await asyncio.sleep(_POLL_SECONDS)
             idle_polls = 0 if self.waiting > most else idle_polls + 1
             most = max(most, self.waiting)
