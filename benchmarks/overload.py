@@ -29,6 +29,7 @@ _FLOODS = [
     ("4 connections", 4, math.inf, 1),
     ("16 connections", 16, math.inf, 1),
     ("1 connection, giving up after 1 s", 1, 1, 1),
+    ("4 connections, giving up after 1 s", 4, 1, 1),
 ]
 
 
@@ -64,7 +65,7 @@ connections have no room for, and most of the excess stays there. Goodput is suc
 until the last answer. A refused call got `RESOURCE_EXHAUSTED` and was counted; a dropped one got
 `CANCELLED` from gRPC's core. Meanwhile a quiet caller makes {_QUIET_RATE} calls a second. Rates are
 by the clock, with the driver on the same cores. The first flood's are medians of three rounds.
-The last two go past what a worker can hold or read.
+The others go past what a worker can hold or read.
 """,
         (
             *("database", "flood", "peak", "goodput", "refused", "dropped"),

@@ -48,12 +48,15 @@ def share_of(caller: Caller, context: "grpc.aio.ServicerContext[object, object]"
 def core_limits(settings: Settings) -> list[tuple[str, int]]:
     """Server options that keep a flood in its own client, where gRPC's core would drop it."""
     streams = settings.max_watches + 2 * settings.max_pending + _SPARE_STREAMS
+    # Room for one full connection's burst, and no more: the core also keeps calls whose callers
+    # have left, and each of those must pass through Python before the next live one can.
+    held = min(streams + _SPARE_STREAMS, MAX_WAITING)
     return [
         ("grpc.max_concurrent_streams", min(streams, 2**31 - 1)),
         # With it on, calls that have ended count until Python has collected them, and the core
         # resets streams of a client that keeps to the limit.
         ("grpc.http.overload_protection", 0),
         # The last resort, which bounds memory and waiting. The core can only say CANCELLED.
-        ("grpc.server.max_pending_requests", MAX_WAITING),
-        ("grpc.server.max_pending_requests_hard_limit", MAX_WAITING),
+        ("grpc.server.max_pending_requests", held),
+        ("grpc.server.max_pending_requests_hard_limit", held),
     ]

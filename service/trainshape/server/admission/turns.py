@@ -7,17 +7,23 @@ until gRPC has no more to hand over. The next round is then shared out between t
 Refusing a call costs most of what serving it does, so refusing all the excess would leave no time
 to serve. Each round refuses a few, and the rest keep waiting. That fills their connection, whose
 client then holds further calls back at no cost to the server.
+
+That works only while callers wait. Once they give up, a long queue would hold each call until it is
+too late to answer. The queue is then kept short, and gRPC's core drops the excess, which is cheap.
 """
 
 import asyncio
+import time
 
 from trainshape.domain.errors import Reason, ResourceExhausted
 from trainshape.server.admission.limits import ConcurrencyLimit
 from trainshape.server.admission.queues import FairQueue, Turn, current_caller
 
 MAX_WAITING = 8192
-"""Here, and as many again in gRPC's core: together, about five seconds of selections."""
+"""Two or three seconds of selections."""
 
+_MAX_WAITING_WHILE_CALLERS_GIVE_UP = 256
+_SHORT_QUEUE_SECONDS = 5
 _MAX_ROUND = 64
 _SERVED_PER_REFUSAL = 16
 # So that some calls are served even while they come faster than they can be queued.
@@ -40,6 +46,7 @@ class Turns:
         self._left_in_round = self._round
         self._call_is_coming = False
         self._handed_over = 0
+        self._short_queue_until = 0.0
         self._rounds: asyncio.Task[None] | None = None
 
     @property
@@ -60,7 +67,18 @@ class Turns:
             self._left_in_round -= 1
             return None
         self._rounds = self._rounds or asyncio.create_task(self._run_rounds())
-        return self._queue.join(current_caller.get())
+        turn = self._queue.join(current_caller.get())
+        turn.add_done_callback(self._shorten_queue_if_given_up)
+        return turn
+
+    def _shorten_queue_if_given_up(self, turn: Turn) -> None:
+        if turn.cancelled():
+            self._short_queue_until = time.monotonic() + _SHORT_QUEUE_SECONDS
+
+    @property
+    def _max_waiting(self) -> int:
+        is_short = time.monotonic() < self._short_queue_until
+        return _MAX_WAITING_WHILE_CALLERS_GIVE_UP if is_short else MAX_WAITING
 
     async def _run_rounds(self) -> None:
         while not self._left_in_round:
@@ -76,11 +94,13 @@ class Turns:
         self._rounds = None
 
     async def _queue_what_grpc_holds(self) -> None:
-        enough = min(self.waiting + _MAX_QUEUED_BETWEEN_ROUNDS, MAX_WAITING)
+        enough = self.waiting + _MAX_QUEUED_BETWEEN_ROUNDS
         most, idle_polls = self.waiting, 0
         # An expected call may never come: its token may be refused, or its caller may have left.
         while (
-            await self._does_grpc_hold_more() and self.waiting < enough and idle_polls < _MAX_POLLS
+            await self._does_grpc_hold_more()
+            and self.waiting < min(enough, self._max_waiting)
+            and idle_polls < _MAX_POLLS
         ):
             await asyncio.sleep(_POLL_SECONDS)
             idle_polls = 0 if self.waiting > most else idle_polls + 1
